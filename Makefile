@@ -1,0 +1,51 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PROTO := conceptserve/v1/prediction.proto
+# The oldest generator that we support: stubs refuse a runtime older than their generator.
+GRPCIO_TOOLS := 1.76.0
+PROTOC = .venv/protoc/bin/python -m grpc_tools.protoc -I protos \
+	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) $(PROTO)
+
+export ORT_DISABLE_TELEMETRY := 1
+
+.PHONY: demo install test lint stubs check-stubs
+
+demo: .venv/.serve  ## Serve the demo models and print an explanation from each. Needs no torch.
+	@$(BIN)/conceptserve demo
+
+install: .venv/.dev  ## Install everything, training and development tools included.
+
+test: .venv/.dev
+	$(BIN)/pytest
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+stubs: .venv/protoc/.$(GRPCIO_TOOLS)  ## Regenerate the Python stubs from the proto.
+	$(call PROTOC,service)
+
+check-stubs: .venv/protoc/.$(GRPCIO_TOOLS)
+	rm -rf .venv/stubs && mkdir .venv/stubs
+	$(call PROTOC,.venv/stubs)
+	diff -r -x __init__.py -x __pycache__ .venv/stubs/conceptserve/v1 service/conceptserve/v1
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"conceptserve needs Python 3.11 or newer: run make PYTHON=/path/to/python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/.serve: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+.venv/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.[train,dev]'
+	@touch $@ .venv/.serve
+
+# Its own environment, since the old generator pins an old protobuf.
+.venv/protoc/.$(GRPCIO_TOOLS): | $(BIN)/python
+	$(BIN)/python -m venv .venv/protoc
+	.venv/protoc/bin/pip install --quiet grpcio-tools==$(GRPCIO_TOOLS)
+	@touch $@
