@@ -1,0 +1,56 @@
+"""Predictions whose explanations add up. The names in `__all__` are the public interface."""
+
+import os
+
+# ONNX Runtime reads this when it is imported, and otherwise sends telemetry.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+from conceptserve.client import AsyncClient, Client
+from conceptserve.errors import (
+    BundleError,
+    ConceptServeError,
+    DeadlineExceededError,
+    DeviceError,
+    InvalidInputError,
+    NotFoundError,
+    SumMismatchError,
+    UnavailableError,
+)
+from conceptserve.local import LocalModel, load
+from conceptserve.results import (
+    Box,
+    ClassScore,
+    Column,
+    Concept,
+    Exemplar,
+    Explanation,
+    ModelInfo,
+    Prediction,
+    SimilarityMap,
+    Term,
+)
+
+__all__ = [
+    "AsyncClient",
+    "Box",
+    "BundleError",
+    "ClassScore",
+    "Client",
+    "Column",
+    "Concept",
+    "ConceptServeError",
+    "DeadlineExceededError",
+    "DeviceError",
+    "Exemplar",
+    "Explanation",
+    "InvalidInputError",
+    "LocalModel",
+    "ModelInfo",
+    "NotFoundError",
+    "Prediction",
+    "SimilarityMap",
+    "SumMismatchError",
+    "Term",
+    "UnavailableError",
+    "load",
+]

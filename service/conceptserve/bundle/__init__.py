@@ -1,0 +1,1 @@
+"""The bundle: one immutable, checksummed version of a model."""

@@ -1,0 +1,132 @@
+"""The schema of manifest.json. Whatever differs between model families is data here."""
+
+from typing import Annotated, Final, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, PositiveInt, model_validator
+
+FORMAT_VERSION: Final = 1
+NAME_PATTERN: Final = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$"
+
+MANIFEST_FILE: Final = "manifest.json"
+MODEL_FILE: Final = "model.onnx"
+REPLAY_FILE: Final = "replay.npz"
+EXEMPLARS_FILE: Final = "exemplars.zip"
+
+# The graph's outputs, and the name of its one dynamic axis.
+LOGITS: Final = "logits"  # N × classes
+ACTIVATIONS: Final = "concept_activations"  # N × concepts
+RELEVANCES: Final = "relevances"  # (N or 1) × classes × concepts
+BIAS: Final = "bias"  # classes
+PATCH_SIMILARITIES: Final = "patch_similarities"  # N × concepts × h × w
+PEAK_PATCHES: Final = "peak_patches"  # N × concepts, an index into h × w
+BATCH_AXIS: Final = "batch"
+
+
+class Record(BaseModel):
+    # Unknown keys are ignored, so that an optional field doesn't need a new format version.
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class ImageSpec(Record):
+    kind: Literal["image"] = "image"
+    height: PositiveInt
+    width: PositiveInt
+    channels: Literal[1, 3]
+    resize: Literal["stretch"] = "stretch"  # the whole picture, bicubic, with no crop
+
+    @property
+    def tensor_name(self) -> str:
+        return "image"
+
+    @property
+    def dtype(self) -> str:
+        return "uint8"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.height, self.width, self.channels)
+
+
+class ColumnSpec(Record):
+    name: str
+    categories: tuple[str, ...] = ()  # empty for a numeric column
+    mean: float = 0.0  # of the training rows; stands in for a missing number
+    scale: float = Field(default=1.0, gt=0)
+
+
+class TableSpec(Record):
+    kind: Literal["table"] = "table"
+    columns: tuple[ColumnSpec, ...] = Field(min_length=1)
+
+    @property
+    def tensor_name(self) -> str:
+        return "features"
+
+    @property
+    def dtype(self) -> str:
+        return "float32"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.columns),)
+
+
+InputSpec = Annotated[ImageSpec | TableSpec, Field(discriminator="kind")]
+
+
+class ExemplarSpec(Record):
+    image: str | None = None  # a member of exemplars.zip
+    row: dict[str, float | str | None] | None = None
+    label: str = ""
+    activation: float
+    box: tuple[float, float, float, float] | None = None  # x, y, width, height in `image`
+    synthetic: bool = False
+    source_sha256: str = ""
+
+
+class ConceptSpec(Record):
+    name: str
+    group: str = ""
+    # How the activation reads to a person: as the input's value in a column, or else as a number
+    # after the word in `measure`.
+    column: int | None = Field(default=None, ge=0)
+    measure: str = "activation"
+    exemplars: tuple[ExemplarSpec, ...] = ()
+
+
+class Provenance(Record):
+    created: str
+    recipe: dict[str, JsonValue]
+    seed: int
+    data_sha256: str
+    examples: dict[str, int]  # by split
+    libraries: dict[str, str]
+
+
+class Manifest(Record):
+    format_version: int = FORMAT_VERSION
+    name: str = Field(pattern=NAME_PATTERN)
+    family: str
+    input: InputSpec
+    label_column: str | None = None  # where a CSV of labelled examples holds the class
+    classes: tuple[str, ...] = Field(min_length=2)
+    concepts: tuple[ConceptSpec, ...] = Field(min_length=1)
+    fixed_relevances: bool
+    patch_grid: tuple[PositiveInt, PositiveInt] | None = None  # rows, columns over the whole image
+    metrics: dict[str, float] = {}
+    provenance: Provenance
+    files: dict[Annotated[str, Field(pattern=NAME_PATTERN)], str] = {}  # name: SHA-256
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        concept_names = [concept.name for concept in self.concepts]
+        for kind, names in (("class", self.classes), ("concept", concept_names)):
+            if len(set(names)) != len(names):
+                raise ValueError(f"{kind} names must be unique")
+        columns = len(self.input.columns) if isinstance(self.input, TableSpec) else 0
+        for concept in self.concepts:
+            if concept.column is not None and concept.column >= columns:
+                raise ValueError(f"concept {concept.name!r} reads a column that doesn't exist")
+        if self.patch_grid and columns:
+            raise ValueError("only image models have a patch grid")
+        return self

@@ -1,0 +1,61 @@
+"""Writing a bundle aside and renaming it into place, so that no reader sees half of one."""
+
+import shutil
+import uuid
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+
+from conceptserve.bundle.manifest import EXEMPLARS_FILE, MANIFEST_FILE, REPLAY_FILE, Manifest
+from conceptserve.bundle.reading import file_sha256, version_folders
+
+
+class Draft:
+    """A hidden folder that becomes a model's next version when it is published."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def write_replay(self, arrays: Mapping[str, np.ndarray]) -> None:
+        np.savez_compressed(self.path / REPLAY_FILE, allow_pickle=False, **arrays)
+
+    def write_exemplars(self, images: Mapping[str, bytes]) -> None:
+        with zipfile.ZipFile(self.path / EXEMPLARS_FILE, "w") as archive:
+            for member, data in sorted(images.items()):
+                archive.writestr(zipfile.ZipInfo(member), data)
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        """Writes the manifest, with the checksum of every other file written so far."""
+        others = sorted(path for path in self.path.iterdir() if path.name != MANIFEST_FILE)
+        files = {path.name: file_sha256(path) for path in others}
+        sealed = manifest.model_copy(update={"files": files})
+        text = sealed.model_dump_json(indent=1, exclude_none=True)
+        (self.path / MANIFEST_FILE).write_text(text + "\n", encoding="utf-8")
+
+    def publish(self) -> Path:
+        model = self.path.parent
+        while True:
+            versions = version_folders(model)
+            target = model / str(int(versions[0].name) + 1 if versions else 1)
+            try:
+                return self.path.rename(target)
+            except OSError:
+                # If the folder exists, another export has just taken this number.
+                if not target.is_dir():
+                    raise
+
+
+@contextmanager
+def draft_bundle(model: Path) -> Iterator[Draft]:
+    """A draft under a model's folder. Unless it is published, nothing of it remains."""
+    path = model / f".draft-{uuid.uuid4().hex}"
+    path.mkdir(parents=True)
+    try:
+        yield Draft(path)
+    finally:
+        shutil.rmtree(path, ignore_errors=True)
+        with suppress(OSError):
+            model.rmdir()  # succeeds only if the model has no versions

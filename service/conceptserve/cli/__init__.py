@@ -1,0 +1,1 @@
+"""The `conceptserve` command. Commands import what they need when they run."""

@@ -1,0 +1,34 @@
+"""The entry point, and the one place where errors become a line and an exit status."""
+
+import os
+import sys
+
+import typer
+
+from conceptserve.cli.demo import demo
+from conceptserve.cli.predict import predict
+from conceptserve.cli.serve import serve
+from conceptserve.cli.training import evaluate, export, train
+from conceptserve.errors import ConceptServeError
+
+app = typer.Typer(
+    help="Train concept-based models, and serve predictions whose explanations add up.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (demo, train, export, evaluate, serve, predict):
+    app.command()(command)
+
+
+def main() -> None:
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its own log repeats our errors, less clearly
+    try:
+        app()
+    except ConceptServeError as error:
+        sys.exit(f"error: {error}")
+    except OSError as error:
+        sys.exit(
+            f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}"
+        )

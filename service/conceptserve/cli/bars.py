@@ -1,0 +1,70 @@
+"""A prediction as bars in a terminal."""
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from conceptserve.results import Prediction, Term
+
+_BAR_CELLS = 20
+
+
+def show_prediction(console: Console, source: str, prediction: Prediction) -> None:
+    """Names come from users' data, so everything is printed as Text, never as markup."""
+    explanation = prediction.explanation
+    rivals = ", ".join(f"{c.label} {_percent(c.probability)}" for c in prediction.classes[1:3])
+    console.print(
+        Text.assemble(
+            f"{source}: ",
+            (f"{prediction.label} {_percent(prediction.probability)}", "bold"),
+            (f"  ({rivals})", "dim"),
+        )
+    )
+    for warning in prediction.warnings:
+        console.print(Text(f"  warning: {warning}", "yellow"))
+
+    rows = [(term.concept_name, _detail(term), term.contribution) for term in explanation.terms]
+    rows += [("other terms", "", explanation.remainder), ("bias", "", explanation.bias)]
+    below = max(0, *(-amount for *_, amount in rows))
+    above = max(0, *(amount for *_, amount in rows))
+    cells_per_unit = _BAR_CELLS / (below + above or 1)
+    axis = round(below * cells_per_unit)
+    blocks = not console.options.ascii_only
+
+    table = Table(box=None, show_header=False, padding=(0, 0, 0, 2))
+    table.add_column(overflow="fold")
+    table.add_column(style="dim", overflow="fold")
+    table.add_column(justify="right", no_wrap=True)
+    table.add_column(no_wrap=True)
+    for name, detail, amount in rows:
+        bar = _bar(round(amount * cells_per_unit), axis, blocks)
+        table.add_row(Text(name), Text(detail), f"{amount:+.3f}", bar)
+    total = (
+        f"{explanation.label} over {explanation.against}"
+        if explanation.against
+        else f"logit of {explanation.label}"
+    )
+    checked = Text(f"adds up within {explanation.tolerance:.0e}", "dim not bold")
+    table.add_row(Text(f"= {total}"), "", f"{explanation.logit:+.3f}", checked, style="bold")
+    console.print(table, soft_wrap=False)
+    console.print()
+
+
+def _percent(probability: float) -> str:
+    """Never rounds to certainty."""
+    if 0.0005 <= probability < 0.9995:
+        return f"{probability:.1%}"
+    return ">99.9%" if probability > 0.5 else "<0.1%"
+
+
+def _detail(term: Term) -> str:
+    if box := term.box:
+        return f"{term.value} at {box.x + box.width / 2:.0f},{box.y + box.height / 2:.0f}"
+    return term.value
+
+
+def _bar(cells: int, axis: int, blocks: bool) -> Text:
+    """Evidence for the class goes right of the axis, and evidence against it goes left."""
+    fill, line = ("█", "│") if blocks else ("#", "|")
+    left, right = fill * max(0, -cells), fill * max(0, cells)
+    return Text.assemble((left.rjust(axis), "dark_orange"), (line, "dim"), (right, "dodger_blue2"))

@@ -1,0 +1,170 @@
+"""conceptserve predict"""
+
+import dataclasses
+import json
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from conceptserve.cli.bars import show_prediction
+from conceptserve.client import DEFAULT_ADDRESS, Client
+from conceptserve.errors import ConceptServeError, InvalidInputError, quoted
+from conceptserve.local import load
+from conceptserve.results import Concept, Prediction
+from conceptserve.wire import Input, Options, Outcome
+
+_ROWS_PER_CALL = 256
+
+
+def predict(
+    model: Annotated[str, typer.Argument(help="A served model's name, or a bundle's path.")],
+    inputs: Annotated[
+        list[str], typer.Argument(help="Image files, CSV or JSON files of rows, or a JSON row.")
+    ],
+    server: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help=f"[default: {DEFAULT_ADDRESS}]")
+    ] = None,
+    version: Annotated[int, typer.Option(min=0, help="On the server; 0 is its default.")] = 0,
+    top_k: Annotated[int, typer.Option(min=0, help="The most terms to show.")] = 5,
+    label: Annotated[str, typer.Option(help="Explain this class, not the predicted one.")] = "",
+    against: Annotated[str, typer.Option(help="Explain the margin over this class.")] = "",
+    picture: Annotated[
+        Path | None, typer.Option(help='Save a "this looks like that" picture of one image.')
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="One JSON object a line.")] = False,
+) -> None:
+    """Classify inputs and show why, through a server or straight from a bundle.
+
+    \b
+    Examples:
+      conceptserve predict flowers tulip.jpg --picture why.png
+      conceptserve predict exported/penguins rows.csv --against Gentoo
+    """
+    if picture and len(inputs) > 1:
+        raise InvalidInputError(f"--picture: got {len(inputs)} inputs; expected one image")
+    options = Options(top_k=top_k, label=label, against=against)
+    console = Console(highlight=False, soft_wrap=True)
+    failed = False
+    with ExitStack() as stack:
+        predict_batch: Callable[[list[Input]], list[Outcome]]
+        get_concept: Callable[[int], Concept]
+        if server is None and _is_path(model):
+            local = load(Path(model, str(version)) if version else model)
+            predict_batch, get_concept = partial(local.predict_batch, **options), local.get_concept
+        else:
+            client = stack.enter_context(Client(server or DEFAULT_ADDRESS))
+            # Pinned, so that every reply and exemplar comes from one version.
+            version = client.get_model(model, version=version).version
+            predict_batch = partial(client.predict_batch, model, version=version, **options)
+            get_concept = partial(client.get_concept, model, version=version)
+
+        for argument in inputs:
+            for source, outcome in _outcomes(argument, predict_batch):
+                _report(console, source, outcome, as_json)
+                failed |= not isinstance(outcome, Prediction)
+                if picture and isinstance(outcome, Prediction):
+                    _save_picture(picture, Path(argument), outcome, get_concept)
+    raise typer.Exit(int(failed))
+
+
+def _is_path(model: str) -> bool:
+    """A bare name is a served model's, unless a bundle of that name lies here."""
+    from conceptserve.bundle.reading import candidates
+
+    return Path(model).name != model or bool(candidates(Path(model)))
+
+
+def _outcomes(
+    argument: str, predict_batch: Callable[[list[Input]], list[Outcome]]
+) -> Iterator[tuple[str, Outcome]]:
+    pending = _read(argument)
+    while True:
+        batch: list[tuple[str, Input]] = []
+        unreadable = None
+        try:
+            for item in islice(pending, _ROWS_PER_CALL):
+                batch.append(item)  # noqa: PERF402 (the rows before an error are still answered)
+        except InvalidInputError as error:
+            unreadable = error
+        if batch:
+            sources, values = zip(*batch, strict=True)
+            yield from zip(sources, predict_batch(list(values)), strict=True)
+        if unreadable:
+            yield argument, unreadable
+        if len(batch) < _ROWS_PER_CALL:
+            return
+
+
+def _read(argument: str) -> Iterator[tuple[str, Input]]:
+    """The inputs that an argument stands for, each with a name for the report."""
+    from conceptserve.inputs import tables
+
+    path = Path(argument)
+    if argument.lstrip().startswith("{"):
+        yield "row", _parse_json(argument)[0]
+    elif not path.is_file():
+        raise InvalidInputError(
+            "no such file; expected an image, a CSV or JSON file, or a JSON row"
+        )
+    elif path.suffix.lower() == ".json":
+        for number, row in enumerate(_parse_json(path.read_bytes()), start=1):
+            yield f"{argument}, row {number}", row
+    elif path.suffix.lower() in tables.SUFFIXES:
+        for line, cells in tables.read_rows(path):
+            yield f"{argument}, line {line}", cells
+    else:
+        yield argument, path
+
+
+def _parse_json(text: str | bytes) -> list[dict[str, object]]:
+    try:
+        parsed = json.loads(text)
+    except ValueError as error:
+        raise InvalidInputError(f"not valid JSON: {error}") from error
+    rows = parsed if isinstance(parsed, list) else [parsed]
+    if not rows or not all(isinstance(row, dict) for row in rows):
+        raise InvalidInputError(
+            f"got {quoted(parsed)}; expected an object by column name, or a list"
+        )
+    return rows
+
+
+def _report(console: Console, source: str, outcome: Outcome, as_json: bool) -> None:
+    if isinstance(outcome, ConceptServeError):
+        # Which batch an input happened to travel in means nothing here; `source` names it.
+        message = str(outcome)
+        if message.startswith("inputs["):
+            message = message.partition(": ")[2]
+        typer.echo(f"error: {source}: {message}", err=True)
+        if as_json:
+            error = {"code": outcome.code.name, "message": message}
+            typer.echo(json.dumps({"input": source, "error": error}))
+    elif as_json:
+        typer.echo(json.dumps({"input": source} | dataclasses.asdict(outcome)))
+    else:
+        show_prediction(console, source, outcome)
+
+
+def _save_picture(
+    target: Path, image: Path, prediction: Prediction, get_concept: Callable[[int], Concept]
+) -> None:
+    from conceptserve.cli.picture import draw_picture
+
+    if not any(term.box for term in prediction.explanation.terms):
+        raise InvalidInputError(
+            f"--picture: {prediction.model!r} doesn't explain by patches; a protopnet model does"
+        )
+    if target.resolve() == image.resolve():
+        raise InvalidInputError(f"--picture: {target} is the input; expected a new file's name")
+    drawn = draw_picture(image.read_bytes(), prediction, get_concept)
+    try:
+        drawn.save(target)
+    except ValueError as error:
+        raise InvalidInputError(f"--picture: got {target}; expected a .png or .jpg name") from error
+    typer.echo(f"saved {target}", err=True)

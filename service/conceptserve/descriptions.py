@@ -1,0 +1,58 @@
+"""A bundle's manifest as the messages of ListModels, GetModel and GetConcept."""
+
+from conceptserve.bundle.manifest import ImageSpec
+from conceptserve.bundle.reading import Bundle
+from conceptserve.errors import NotFoundError
+from conceptserve.v1 import prediction_pb2 as pb
+
+
+def summarise_model(bundle: Bundle, device: str) -> pb.Model:
+    return pb.Model(
+        name=bundle.name,
+        version=bundle.version,
+        family=bundle.manifest.family,
+        device=device,
+        metrics=bundle.manifest.metrics,
+    )
+
+
+def describe_model(bundle: Bundle, device: str) -> pb.Model:
+    manifest, spec = bundle.manifest, bundle.manifest.input
+    model = summarise_model(bundle, device)
+    model.classes.extend(manifest.classes)
+    for index, concept in enumerate(manifest.concepts):
+        model.concepts.add(id=index, name=concept.name, group=concept.group)
+    if isinstance(spec, ImageSpec):
+        model.image.height, model.image.width, model.image.channels = spec.shape
+    else:
+        for column in spec.columns:
+            model.table.columns.add(name=column.name, categories=column.categories)
+    return model
+
+
+def describe_concept(bundle: Bundle, concept_id: int) -> pb.GetConceptResponse:
+    """Reads the exemplars from disk, so keep it off the event loop."""
+    concepts = bundle.manifest.concepts
+    if not 0 <= concept_id < len(concepts):
+        raise NotFoundError(
+            f"concept_id: got {concept_id}; {bundle.name!r} has concepts 0 to {len(concepts) - 1}"
+        )
+    concept = concepts[concept_id]
+    reply = pb.GetConceptResponse(
+        concept=pb.Concept(id=concept_id, name=concept.name, group=concept.group)
+    )
+    for stored in concept.exemplars:
+        exemplar = reply.exemplars.add(
+            label=stored.label,
+            activation=stored.activation,
+            synthetic=stored.synthetic,
+            source_sha256=stored.source_sha256,
+        )
+        if stored.image:
+            exemplar.image = bundle.exemplar_image(stored.image)
+        if stored.row:
+            exemplar.row.update(stored.row)
+        if stored.box:
+            box = exemplar.box
+            box.x, box.y, box.width, box.height = stored.box
+    return reply

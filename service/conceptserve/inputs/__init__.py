@@ -1,0 +1,1 @@
+"""Images and table rows to tensors. Training and serving share this code."""

@@ -1,0 +1,89 @@
+"""Image files to the pixels that a viewer shows, at a model's size."""
+
+import io
+from contextlib import suppress
+
+import numpy as np
+from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+
+from conceptserve.bundle.manifest import ImageSpec
+from conceptserve.errors import InvalidInputError
+
+MAX_PIXELS = 80_000_000
+# Pillow knows dozens more, some of which run other programs.
+FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
+SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff"}
+    | {".ppm", ".pgm", ".pbm", ".pnm"}
+)
+_EXPECTED = "expected a JPEG, PNG, WebP, AVIF, GIF, BMP, TIFF or PNM file"
+
+
+def decode_image(data: bytes, spec: ImageSpec) -> tuple[np.ndarray, tuple[int, int]]:
+    """Returns uint8 pixels (height × width × channels) and the upright image's width and height."""
+    image, size = open_upright(data, at_least=max(spec.height, spec.width))
+    return fit_image(image, spec), size
+
+
+def fit_image(image: Image.Image, spec: ImageSpec) -> np.ndarray:
+    resized = image.resize((spec.width, spec.height), Image.Resampling.BICUBIC)
+    return np.asarray(resized.convert("L" if spec.channels == 1 else "RGB")).reshape(spec.shape)
+
+
+def image_from_pixels(pixels: np.ndarray) -> Image.Image:
+    return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
+
+
+def encode_image(image: Image.Image, image_format: str = "PNG") -> bytes:
+    buffer = io.BytesIO()
+    image.save(buffer, image_format, quality=88)
+    return buffer.getvalue()
+
+
+def open_upright(data: bytes, at_least: int) -> tuple[Image.Image, tuple[int, int]]:
+    """Returns an upright grey or sRGB image, and its full width and height.
+
+    A large JPEG is decoded at reduced scale, with both sides still `at_least` pixels long.
+    """
+    try:
+        with Image.open(io.BytesIO(data), formats=FORMATS) as image:
+            width, height = image.size
+            if width * height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            reduced = image.draft(None, (at_least, at_least)) is not None
+            turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            upright = _as_shown(ImageOps.exif_transpose(image))
+    except UnidentifiedImageError:
+        came = f"{len(data)} bytes that start with {data[:8]!r}" if data else "an empty file"
+        raise InvalidInputError(f"got {came}; {_EXPECTED}") from None
+    except Image.DecompressionBombError:
+        raise InvalidInputError(
+            f"got an image of more than {MAX_PIXELS // 10**6} megapixels; scale it down"
+        ) from None
+    except Exception as error:  # Pillow's decoders raise many types on damaged files
+        raise InvalidInputError(
+            f"got a damaged image ({str(error)[:100]}); {_EXPECTED}, whole"
+        ) from error
+    if not reduced:
+        return upright, upright.size
+    return upright, (height, width) if turned else (width, height)
+
+
+def _as_shown(image: Image.Image) -> Image.Image:
+    profile = image.info.get("icc_profile")
+    if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if image.has_transparency_data:  # dropping alpha would expose hidden colour
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    if image.mode not in ("L", "RGB", "CMYK"):
+        image = image.convert("L" if image.mode in ("1", "F") else "RGB")
+    if profile and image.mode != "L":
+        with suppress(ImageCms.PyCMSError):  # viewers ignore a broken profile too
+            srgb = ImageCms.createProfile("sRGB")
+            converted = ImageCms.profileToProfile(
+                image, io.BytesIO(profile), srgb, outputMode="RGB"
+            )
+            image = converted or image
+    image.info.clear()  # exemplars are saved from this image, and must not carry its metadata
+    return image.convert("RGB") if image.mode == "CMYK" else image

@@ -1,0 +1,140 @@
+"""Table rows to raw feature vectors. Scaling and one-hot encoding happen inside the graph."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from conceptserve.bundle.manifest import ColumnSpec, TableSpec
+from conceptserve.errors import InvalidInputError, listed, quoted
+
+NO_CATEGORY = -1
+_MISSING = frozenset({"", "?", "na", "n/a", "#n/a", "nan", "null"})
+# Farther than this many standard deviations from the mean, float32 arithmetic may overflow.
+_MAX_DEVIATIONS = 1e12
+_MAX_FLOAT32 = float(np.finfo(np.float32).max)
+
+
+def canonical(text: str) -> str:
+    """The form in which column names, categories and labels are compared."""
+    return text.strip().casefold()
+
+
+def is_missing(value: object) -> bool:
+    if isinstance(value, str):
+        return canonical(value) in _MISSING
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def parse_number(value: object) -> float | None:
+    """The number that a value states, or None."""
+    if isinstance(value, int | float):
+        return float(value)
+    if isinstance(value, str) and "_" not in value:  # float() would read "1_2" as 12
+        try:
+            return float(value)
+        except ValueError:
+            return None
+    return None
+
+
+class RowEncoder:
+    """Encodes rows for one model. Immutable, so any thread may use it."""
+
+    def __init__(self, spec: TableSpec) -> None:
+        self._columns = spec.columns
+        self._indices = [
+            {canonical(category): index for index, category in enumerate(column.categories)}
+            for column in spec.columns
+        ]
+        self._limits = [_limits(column) for column in spec.columns]
+        self._low, self._high = np.array(self._limits).T
+        self._categorical = np.array([bool(column.categories) for column in spec.columns])
+
+    def from_row(self, row: Mapping[str, object]) -> tuple[np.ndarray, dict[int, str]]:
+        """Returns the features, and a warning by column index for each value filled in."""
+        try:
+            values = [row[column.name] for column in self._columns]
+        except KeyError:
+            values = self._match_loosely(row)
+        features, warnings = [], {}
+        for index, (column, value) in enumerate(zip(self._columns, values, strict=True)):
+            if is_missing(value):
+                features.append(NO_CATEGORY if column.categories else column.mean)
+                used = "no category" if column.categories else f"the mean, {column.mean:.4g}"
+                warnings[index] = f"{column.name!r} is missing; used {used}"
+            elif column.categories:
+                features.append(self._category(index, value))
+                if features[-1] == NO_CATEGORY:
+                    warnings[index] = (
+                        f"{column.name!r} is {quoted(value)}, which is not one of "
+                        f"{listed(column.categories)}; used no category"
+                    )
+            else:
+                features.append(self._number(index, value))
+        return np.array(features, np.float32), warnings
+
+    def from_features(self, values: Sequence[float]) -> np.ndarray:
+        if len(values) != len(self._columns):
+            raise InvalidInputError(
+                f"got {len(values)} values; expected {len(self._columns)}, for the columns "
+                f"{listed(column.name for column in self._columns)}"
+            )
+        features = np.array(values, np.float32)
+        valid = (features >= self._low) & (features <= self._high)  # false for NaN
+        valid &= ~self._categorical | (features == np.floor(features))
+        if not valid.all():
+            index = int(valid.argmin())
+            raise InvalidInputError(
+                f"value {index} ({self._columns[index].name!r}) is {features[index]:g}; "
+                f"expected {self._expected(index)}"
+            )
+        return features
+
+    def read_back(self, features: np.ndarray, index: int) -> float | str | None:
+        """One feature in the table's own terms."""
+        if categories := self._columns[index].categories:
+            return None if features[index] == NO_CATEGORY else categories[int(features[index])]
+        return float(str(features[index]))  # the shortest decimal: 39.1, not 39.099998
+
+    def _match_loosely(self, row: Mapping[str, object]) -> list[object]:
+        loose = {canonical(name): value for name, value in row.items()}
+        if absent := [c.name for c in self._columns if canonical(c.name) not in loose]:
+            raise InvalidInputError(
+                f"no value for {listed(absent)}; expected every column (null if unknown), "
+                f"got {listed(row, near=absent[0]) or 'none'}"
+            )
+        return [loose[canonical(column.name)] for column in self._columns]
+
+    def _category(self, index: int, value: object) -> int:
+        if not isinstance(value, str | int | float):
+            column = self._columns[index]
+            raise InvalidInputError(
+                f"{column.name!r} is {quoted(value)}; expected one of {listed(column.categories)}"
+            )
+        # JSON turns the category "3" into the number 3.0.
+        text = str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+        return self._indices[index].get(canonical(text), NO_CATEGORY)
+
+    def _number(self, index: int, value: object) -> float:
+        number = parse_number(value)
+        low, high = self._limits[index]
+        if number is None or not low <= number <= high:
+            raise InvalidInputError(
+                f"{self._columns[index].name!r} is {quoted(value)}; "
+                f"expected {self._expected(index)}"
+            )
+        return number
+
+    def _expected(self, index: int) -> str:
+        column = self._columns[index]
+        if column.categories:
+            return f"a category's index from 0 to {len(column.categories) - 1}, or -1 for none"
+        return f"a finite number on the scale of the training data, such as {column.mean:.4g}"
+
+
+def _limits(column: ColumnSpec) -> tuple[float, float]:
+    if column.categories:
+        return NO_CATEGORY, len(column.categories) - 1
+    reach = _MAX_DEVIATIONS * column.scale
+    return max(column.mean - reach, -_MAX_FLOAT32), min(column.mean + reach, _MAX_FLOAT32)

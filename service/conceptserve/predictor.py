@@ -1,0 +1,95 @@
+"""One version of one model, loaded and checked. The server and `load` both answer through it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from conceptserve.bundle.manifest import (
+    ACTIVATIONS,
+    BIAS,
+    LOGITS,
+    MODEL_FILE,
+    PATCH_SIMILARITIES,
+    PEAK_PATCHES,
+    RELEVANCES,
+)
+from conceptserve.bundle.reading import Bundle
+from conceptserve.errors import BundleError, DeviceError, SumMismatchError
+from conceptserve.explain.replies import Explainer, Question
+from conceptserve.inputs.decoding import Decoded, Decoder
+from conceptserve.runtime.devices import Device
+from conceptserve.runtime.sessions import Outputs, open_session
+
+# Relative to a tensor's largest value. Leaves room for another device's order of addition.
+_REPLAY_TOLERANCE = 2e-3
+# On a CPU, larger batches of images are no faster, and everyone in them waits for the last.
+_DEFAULT_MAX_BATCH = {
+    ("image", "cpu"): 4,
+    ("image", "cuda"): 64,
+    ("table", "cpu"): 256,
+    ("table", "cuda"): 256,
+}
+
+
+class Predictor:
+    """Warm, and known to reproduce its stored answers, once constructed. Thread-safe."""
+
+    def __init__(
+        self,
+        bundle: Bundle,
+        device: Device,
+        max_batch: int | None = None,
+        threads: int | None = None,
+    ) -> None:
+        manifest, spec = bundle.manifest, bundle.manifest.input
+        self.bundle = bundle
+        self.device = device
+        self.max_batch = max_batch or _DEFAULT_MAX_BATCH[spec.kind, device]
+        self.decoder = Decoder(spec)
+        self.explainer = Explainer(bundle, self.decoder.rows)
+
+        # What is the same for every input is read once, here, and never copied again.
+        constant = [BIAS, RELEVANCES] if manifest.fixed_relevances else [BIAS]
+        self._varying = [name for name in (LOGITS, ACTIVATIONS, RELEVANCES) if name not in constant]
+        if manifest.patch_grid:
+            self._varying.append(PEAK_PATCHES)
+        try:
+            model = bundle.path / MODEL_FILE
+            self._session = open_session(model, spec, device, self.max_batch, threads)
+            self._constants = self._session.run(np.zeros((1, *spec.shape), spec.dtype), constant)
+            self._replay()
+        except (BundleError, DeviceError):
+            raise
+        except Exception as error:  # ONNX Runtime's errors share no narrower base
+            raise BundleError(f"{bundle.path} doesn't run: {error}") from error
+
+    def compute(self, tensors: Sequence[np.ndarray] | np.ndarray, maps: bool = False) -> Outputs:
+        """Runs up to `max_batch` inputs. Similarity maps are large, so they come on request."""
+        names = [*self._varying, PATCH_SIMILARITIES] if maps else self._varying
+        return self._session.run(np.array(tensors), names) | self._constants
+
+    def _replay(self) -> None:
+        manifest, stored = self.bundle.manifest, self.bundle.replay()
+        inputs = stored[manifest.input.tensor_name]
+        shapes = {LOGITS: len(manifest.classes), ACTIVATIONS: len(manifest.concepts)}
+        question = Question(top_k=1, label=None, against=None, maps=bool(manifest.patch_grid))
+        for start in range(0, len(inputs), self.max_batch):
+            batch = inputs[start : start + self.max_batch]
+            outputs = self.compute(batch, question.maps)
+            for name, width in shapes.items():
+                expected = stored[name][start : start + len(batch)]
+                if outputs[name].shape != (len(batch), width):
+                    raise self._replay_error(f"the shape of {name} doesn't fit the manifest")
+                gap = np.abs(outputs[name] - expected).max()
+                if not gap <= _REPLAY_TOLERANCE * max(1, np.abs(expected).max()):
+                    raise self._replay_error(f"{name} is off by {gap:.3g}")
+            for row, tensor in enumerate(batch):
+                try:
+                    self.explainer.reply(outputs, row, Decoded(tensor), question)
+                except SumMismatchError as error:
+                    raise self._replay_error(str(error)) from error
+
+    def _replay_error(self, reason: str) -> BundleError | DeviceError:
+        # A GPU that computes differently is the device's fault until the CPU says otherwise.
+        kind = DeviceError if self.device == "cuda" else BundleError
+        return kind(f"{self.bundle.path} doesn't give the answers it was exported with: {reason}")

@@ -1,0 +1,134 @@
+"""What the clients and `load` return: plain, immutable copies of the wire messages."""
+
+import math
+from dataclasses import dataclass, field
+
+from conceptserve.errors import SumMismatchError
+from conceptserve.explain.terms import check_sum
+
+
+@dataclass(frozen=True, kw_only=True)
+class Box:
+    """A rectangle in pixels of the upright image, from its top left corner."""
+
+    x: float
+    y: float
+    width: float
+    height: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class SimilarityMap:
+    """A prototype's similarity to each cell of a grid that covers `extent`, row by row."""
+
+    height: int
+    width: int
+    values: tuple[float, ...] = field(repr=False)
+    extent: Box
+
+
+@dataclass(frozen=True, kw_only=True)
+class Term:
+    """One concept's share of a logit: contribution = activation × relevance."""
+
+    concept_id: int
+    concept_name: str
+    group: str
+    value: str
+    activation: float
+    relevance: float
+    contribution: float
+    box: Box | None
+    similarity_map: SimilarityMap | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Explanation:
+    """bias + Σ contribution + remainder = logit, for `label` or its margin over `against`."""
+
+    label: str
+    against: str
+    logit: float
+    bias: float
+    terms: tuple[Term, ...]
+    remainder: float
+    tolerance: float
+
+    def verify(self) -> None:
+        """Raises SumMismatchError unless it adds up. Every result has already passed this."""
+        for term in self.terms:
+            if not math.isclose(term.contribution, term.activation * term.relevance):
+                raise SumMismatchError(
+                    f"{term.concept_name!r} contributes {term.contribution:.9g}, which is not "
+                    f"{term.activation:.9g} × {term.relevance:.9g}"
+                )
+        total = self.bias + sum(term.contribution for term in self.terms) + self.remainder
+        check_sum(total, self.logit, self.tolerance)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassScore:
+    """One class's calibrated probability and its logit."""
+
+    label: str
+    probability: float
+    logit: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prediction:
+    """The most probable class, its closest rivals, and a verified explanation."""
+
+    model: str
+    version: int
+    label: str
+    probability: float
+    classes: tuple[ClassScore, ...]
+    explanation: Explanation
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exemplar:
+    """An input that shows a concept: an image file's bytes, or a row."""
+
+    image: bytes | None = field(repr=False)
+    row: dict[str, object] | None
+    label: str
+    activation: float
+    box: Box | None
+    synthetic: bool
+    source_sha256: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Concept:
+    """Something that a model looks for. Only `get_concept` fills in the exemplars."""
+
+    id: int
+    name: str
+    group: str
+    exemplars: tuple[Exemplar, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Column:
+    """A column that a table model reads. A numeric one has no categories."""
+
+    name: str
+    categories: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelInfo:
+    """One version of a model. `list_models` leaves the fields after `metrics` empty."""
+
+    name: str
+    version: int
+    family: str
+    device: str
+    metrics: dict[str, float]
+    classes: tuple[str, ...]
+    concepts: tuple[Concept, ...]
+    columns: tuple[Column, ...]
+    image_shape: tuple[int, int, int] | None  # height, width, channels

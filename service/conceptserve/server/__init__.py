@@ -1,0 +1,1 @@
+"""The server: a core that knows no transport, and thin transports over it."""

@@ -1,0 +1,171 @@
+"""Python values to request messages, and reply messages to verified results."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TypedDict
+
+import numpy as np
+from grpc import StatusCode
+
+from conceptserve import results
+from conceptserve.errors import ConceptServeError, InvalidInputError, error_from_status, quoted
+from conceptserve.v1 import prediction_pb2 as pb
+
+# gRPC's own limit of 4 MiB is smaller than a photo from a phone.
+MAX_MESSAGE_BYTES = 64 * 2**20
+
+# An image file's bytes or path, a row by column name, or a row as packed numbers.
+Input = bytes | str | os.PathLike[str] | Mapping[str, object] | Sequence[float] | np.ndarray
+Outcome = results.Prediction | ConceptServeError
+
+_STATUS_CODES = {code.value[0]: code for code in StatusCode}
+
+
+class Options(TypedDict, total=False):
+    """The fields of ExplainOptions, as keyword arguments."""
+
+    top_k: int
+    label: str
+    against: str
+    omit_similarity_maps: bool
+
+
+def options_message(options: Options) -> pb.ExplainOptions:
+    try:
+        return pb.ExplainOptions(**options)
+    except (TypeError, ValueError) as error:
+        raise InvalidInputError(
+            f"options: got {quoted(options)}; expected top_k (a count), label and against (class "
+            "names), or omit_similarity_maps"
+        ) from error
+
+
+def each_input(inputs: Iterable[Input]) -> Iterable[Input]:
+    """Guards against one path or row being taken apart as if it were a batch."""
+    if isinstance(inputs, str | bytes | os.PathLike) or hasattr(inputs, "keys"):
+        raise InvalidInputError(f"inputs: got a {type(inputs).__name__}; expected a list of inputs")
+    return inputs
+
+
+def input_message(value: Input) -> pb.Input:
+    if isinstance(value, bytes):
+        return pb.Input(image=value)
+    if isinstance(value, str | os.PathLike):
+        try:
+            return pb.Input(image=Path(value).read_bytes())
+        except OSError as error:
+            raise InvalidInputError(f"input: can't read {value}: {error.strerror}") from error
+    message = pb.Input()
+    try:
+        if isinstance(value, Mapping):
+            message.row.SetInParent()
+            for name, cell in value.items():
+                message.row[name] = cell.item() if isinstance(cell, np.generic) else cell
+        elif np.ndim(value) == 1 and not hasattr(value, "keys"):  # never drop a Series' names
+            message.features.values.extend(np.asarray(value, np.float64).tolist())
+    except (TypeError, ValueError):
+        message.Clear()
+    if message.WhichOneof("kind") is None:
+        raise InvalidInputError(
+            f"input: got {quoted(value)}; expected an image file's bytes or path, a dict of "
+            "numbers and text by column name, or a flat list of numbers"
+        )
+    return message
+
+
+def prediction(reply: pb.PredictResponse) -> results.Prediction:
+    sent = reply.explanation
+    explanation = results.Explanation(
+        label=sent.label,
+        against=sent.against,
+        logit=sent.logit,
+        bias=sent.bias,
+        terms=tuple(_term(term) for term in sent.terms),
+        remainder=sent.remainder,
+        tolerance=sent.tolerance,
+    )
+    explanation.verify()
+    return results.Prediction(
+        model=reply.model,
+        version=reply.version,
+        label=reply.label,
+        probability=reply.probability,
+        classes=tuple(
+            results.ClassScore(label=score.label, probability=score.probability, logit=score.logit)
+            for score in reply.classes
+        ),
+        explanation=explanation,
+        warnings=tuple(reply.warnings),
+    )
+
+
+def outcome(result: pb.PredictResult) -> Outcome:
+    if result.HasField("error"):
+        code = _STATUS_CODES.get(result.error.code, StatusCode.UNKNOWN)
+        return error_from_status(code, result.error.message)
+    try:
+        return prediction(result.prediction)
+    except ConceptServeError as error:
+        return error
+
+
+def model_info(model: pb.Model) -> results.ModelInfo:
+    image = model.image
+    return results.ModelInfo(
+        name=model.name,
+        version=model.version,
+        family=model.family,
+        device=model.device,
+        metrics=dict(sorted(model.metrics.items())),
+        classes=tuple(model.classes),
+        concepts=tuple(
+            results.Concept(id=c.id, name=c.name, group=c.group) for c in model.concepts
+        ),
+        columns=tuple(
+            results.Column(name=column.name, categories=tuple(column.categories))
+            for column in model.table.columns
+        ),
+        image_shape=(image.height, image.width, image.channels) if image.channels else None,
+    )
+
+
+def concept(reply: pb.GetConceptResponse) -> results.Concept:
+    exemplars = tuple(
+        results.Exemplar(
+            image=exemplar.image or None,
+            row=dict(exemplar.row.items()) if exemplar.HasField("row") else None,
+            label=exemplar.label,
+            activation=exemplar.activation,
+            box=_box(exemplar.box) if exemplar.HasField("box") else None,
+            synthetic=exemplar.synthetic,
+            source_sha256=exemplar.source_sha256,
+        )
+        for exemplar in reply.exemplars
+    )
+    sent = reply.concept
+    return results.Concept(id=sent.id, name=sent.name, group=sent.group, exemplars=exemplars)
+
+
+def _term(term: pb.Term) -> results.Term:
+    return results.Term(
+        concept_id=term.concept_id,
+        concept_name=term.concept_name,
+        group=term.group,
+        value=term.value,
+        activation=term.activation,
+        relevance=term.relevance,
+        contribution=term.contribution,
+        box=_box(term.box) if term.HasField("box") else None,
+        similarity_map=_map(term.similarity_map) if term.HasField("similarity_map") else None,
+    )
+
+
+def _map(heat: pb.SimilarityMap) -> results.SimilarityMap:
+    return results.SimilarityMap(
+        height=heat.height, width=heat.width, values=tuple(heat.values), extent=_box(heat.extent)
+    )
+
+
+def _box(box: pb.Box) -> results.Box:
+    return results.Box(x=box.x, y=box.y, width=box.width, height=box.height)
