@@ -1,0 +1,91 @@
+"""Batches of what a family's `evidence` takes, with costly frozen features computed only once."""
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from conceptserve.bundle.manifest import ImageSpec
+from conceptserve_training import progress
+from conceptserve_training.data.augmentation import Augmenter
+from conceptserve_training.data.encoding import disk_array
+from conceptserve_training.data.sources import Split
+from conceptserve_training.data.splits import Dataset
+from conceptserve_training.recipe import Recipe
+
+if TYPE_CHECKING:
+    from conceptserve_training.family import Family
+
+_VALUES_PER_BATCH = 2**21  # about 14 photos; keeps a backbone's activations small
+_MAX_BATCH = 256
+
+
+class Feed:
+    """View 0 of an example is the example itself. The others are augmented."""
+
+    def __init__(self, model: "Family", dataset: Dataset, recipe: Recipe) -> None:
+        self.dataset = dataset
+        self._model = model
+        self._device = model.temperature.device
+        spec = dataset.spec
+        self._augment = None
+        if isinstance(spec, ImageSpec) and recipe.augmentation != "none":
+            self._augment = Augmenter(spec, recipe.augmentation)
+        self.views = 1 + recipe.cached_views if self._augment and model.caches_features else 1
+        self._cache: dict[tuple[Split, int], np.ndarray] = {}
+        self._batch_size = int(np.clip(_VALUES_PER_BATCH // np.prod(spec.shape), 1, _MAX_BATCH))
+
+    def labels(self, split: Split) -> Tensor:
+        return torch.from_numpy(self.dataset.splits[split].labels).to(self._device)
+
+    def take(self, split: Split, indices: Tensor, view: int = 0) -> Tensor:
+        rows = indices.cpu().numpy()
+        if self._model.caches_features:
+            return torch.from_numpy(self._cached(split, view)[rows]).to(self._device)
+        return self._encode(split, rows, augment=view > 0)
+
+    def in_order(self, split: Split, view: int = 0) -> Iterator[Tensor]:
+        for indices in torch.arange(len(self.dataset.splits[split])).split(self._batch_size):
+            yield self.take(split, indices, view)
+
+    @torch.no_grad()
+    def collect(self, split: Split, function: Callable[[Tensor], Tensor], view: int = 0) -> Tensor:
+        """`function` of every example's features, in order."""
+        return torch.cat([function(x) for x in self.in_order(split, view)])
+
+    def shuffled(self, batch_size: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """One epoch of augmented training features and their labels."""
+        labels = self.labels("train")
+        # Batches of even size: a small last one would take a full step on little evidence.
+        for indices in torch.randperm(len(labels)).tensor_split(self.steps(batch_size)):
+            if self._model.caches_features:
+                parts = indices.tensor_split(self.views)
+                x = torch.cat([self.take("train", part, view) for view, part in enumerate(parts)])
+            else:
+                x = self.take("train", indices, view=1)
+            yield x, labels[indices]
+
+    def steps(self, batch_size: int) -> int:
+        return -(-len(self.dataset.splits["train"]) // batch_size)
+
+    @torch.no_grad()
+    def _encode(self, split: Split, rows: np.ndarray, augment: bool) -> Tensor:
+        raw = torch.from_numpy(self.dataset.splits[split].inputs[rows]).to(self._device)
+        return self._model.encode(self._augment(raw) if augment and self._augment else raw)
+
+    def _cached(self, split: Split, view: int) -> np.ndarray:
+        if (split, view) not in self._cache:
+            count = len(self.dataset.splits[split])
+            title = f"features: {split}" + (f", view {view}" if view else "")
+            with progress.bar(title, count) as bar:
+                for start in range(0, count, self._batch_size):
+                    rows = np.arange(start, min(start + self._batch_size, count))
+                    batch = self._encode(split, rows, augment=view > 0).cpu().numpy()
+                    if not start:
+                        features = disk_array((count, *batch.shape[1:]), "float32")
+                    features[rows] = batch
+                    bar.advance(len(rows))
+            self._cache[split, view] = features
+        return self._cache[split, view]

@@ -1,0 +1,73 @@
+"""Training, validation and test sets."""
+
+import hashlib
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from conceptserve.bundle.manifest import InputSpec
+from conceptserve.errors import InvalidInputError
+from conceptserve.inputs.rows import canonical
+from conceptserve_training.data.encoding import Encoded, encode
+from conceptserve_training.data.sources import Example, Source, Split
+from conceptserve_training.recipe import Recipe
+
+# More would cost training data and measure little better.
+_MAX_HELD_OUT = 5000
+
+
+@dataclass(frozen=True)
+class Dataset:
+    spec: InputSpec
+    classes: tuple[str, ...]
+    splits: dict[Split, Encoded]  # has no "test" if the data has none and the recipe takes none
+
+    def sha256(self) -> str:
+        """Of what the model sees, in which split and order, so it doesn't depend on paths."""
+        digest = hashlib.sha256("\0".join(self.classes).encode())
+        for name, split in self.splits.items():
+            digest.update(name.encode())
+            digest.update(split.inputs.data)
+            digest.update(split.labels.data)
+        return digest.hexdigest()
+
+
+def split_examples(source: Source, recipe: Recipe) -> dict[Split, list[Example]]:
+    """Keeps the splits that the data has, and takes any other from its training examples."""
+    splits: dict[Split, list[Example]] = {"train": [], "val": [], "test": []}
+    for example in source.examples:
+        splits[example.split or "train"].append(example)
+    total, random = len(splits["train"]), np.random.default_rng(recipe.seed)
+    wanted: dict[Split, float] = {"test": recipe.test_fraction, "val": recipe.val_fraction}
+    for name, fraction in wanted.items():
+        if fraction and not splits[name]:
+            share = min(fraction * total, _MAX_HELD_OUT) / len(splits["train"])
+            splits["train"], splits[name] = _hold_out(splits["train"], share, random)
+    if not splits["val"]:
+        raise InvalidInputError(
+            f"got {total} training examples, too few to set any aside for validation; "
+            "expected at least three in a class"
+        )
+    return {name: examples for name, examples in splits.items() if examples}
+
+
+def encode_splits(
+    splits: dict[Split, list[Example]], spec: InputSpec, classes: tuple[str, ...]
+) -> Dataset:
+    return Dataset(spec, classes, {name: encode(splits[name], spec, classes) for name in splits})
+
+
+def _hold_out(
+    examples: list[Example], share: float, random: np.random.Generator
+) -> tuple[list[Example], list[Example]]:
+    """The same share of every class. Unlike scikit-learn's split, it allows a class of one."""
+    by_class = defaultdict(list)
+    for index, example in enumerate(examples):
+        by_class[canonical(example.label)].append(index)
+    held: set[int] = set()
+    for indices in by_class.values():
+        count = min(max(1, round(share * len(indices))), len(indices) - 1)
+        held.update(random.permutation(indices)[:count].tolist())
+    kept = [example for index, example in enumerate(examples) if index not in held]
+    return kept, [examples[index] for index in sorted(held)]

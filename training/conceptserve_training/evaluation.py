@@ -1,0 +1,78 @@
+"""Measuring a model from its ONNX file. Needs no torch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from conceptserve.bundle.manifest import LOGITS
+from conceptserve.bundle.reading import open_bundle
+from conceptserve.errors import InvalidInputError, listed
+from conceptserve.predictor import Predictor
+from conceptserve.runtime.devices import DeviceChoice, on_device
+from conceptserve.runtime.sessions import Outputs
+from conceptserve_training import progress
+from conceptserve_training.data.encoding import Encoded, encode
+from conceptserve_training.data.sources import read_source
+
+_CALIBRATION_BINS = 10
+
+
+@dataclass(frozen=True)
+class Scores:
+    examples: int
+    accuracy: float
+    log_loss: float
+    calibration_error: float  # the mean gap between confidence and accuracy, over ten bins
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    model: str
+    version: int
+    split: str
+    scores: Scores
+
+
+def evaluate(bundle: Path, data: Path, split: str | None, device: DeviceChoice) -> Evaluation:
+    """On the named split; by default the test split, or all examples if the data marks none."""
+    opened = open_bundle(bundle)
+    manifest = opened.manifest
+    source = read_source(data, manifest.label_column)
+    if source.kind != manifest.input.kind:
+        raise InvalidInputError(
+            f"{data} holds {source.kind} data; {opened.name!r} expects {manifest.input.kind} data"
+        )
+    present = sorted({example.split for example in source.examples if example.split})
+    split = split or ("test" if "test" in present else "all")
+    examples = [example for example in source.examples if split in ("all", example.split)]
+    if not examples:
+        raise InvalidInputError(
+            f"--split: got {split!r}; expected one that {data} marks: {listed([*present, 'all'])}"
+        )
+    encoded = encode(examples, manifest.input, manifest.classes)
+    predictor = on_device(device, lambda chosen: Predictor(opened, chosen))
+    scores = score(predictor.compute, predictor.max_batch, encoded, f"evaluate: {split}")
+    return Evaluation(opened.name, opened.version, split, scores)
+
+
+def score(
+    run: Callable[[np.ndarray], Outputs], batch_size: int, data: Encoded, title: str
+) -> Scores:
+    batches = []
+    with progress.bar(title, len(data)) as bar:
+        for start in range(0, len(data), batch_size):
+            batches.append(run(data.inputs[start : start + batch_size])[LOGITS])
+            bar.advance(len(batches[-1]))
+    logits = np.concatenate(batches).astype(np.float64)
+    log_probabilities = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+    right = logits.argmax(1) == data.labels
+    confidence = np.exp(log_probabilities.max(1))
+    bins = (confidence * _CALIBRATION_BINS).astype(int).clip(max=_CALIBRATION_BINS - 1)
+    return Scores(
+        examples=len(data),
+        accuracy=float(right.mean()),
+        log_loss=float(-log_probabilities[np.arange(len(data)), data.labels].mean()),
+        calibration_error=float(np.abs(np.bincount(bins, confidence - right)).sum() / len(data)),
+    )

@@ -1,0 +1,60 @@
+"""Turning a model's groundings into exemplars that stand on their own, without the data set."""
+
+from PIL import Image
+
+from conceptserve.bundle.manifest import ExemplarSpec, InputSpec, PatchGrid, TableSpec
+from conceptserve.inputs.images import encode_image, image_from_pixels
+from conceptserve.inputs.rows import RowEncoder
+from conceptserve_training.data.encoding import Encoded, open_example
+from conceptserve_training.family import Grounding
+
+_LONGEST_SIDE = 320
+_LOSSLESS_UP_TO = 64
+
+
+class ExemplarStore:
+    """Collects the image files for exemplars.zip, each training image once."""
+
+    def __init__(
+        self,
+        spec: InputSpec,
+        train: Encoded,
+        classes: tuple[str, ...],
+        grid: PatchGrid | None,
+    ) -> None:
+        self.images: dict[str, bytes] = {}
+        self._spec, self._train, self._classes, self._grid = spec, train, classes, grid
+        self._stored: dict[int, tuple[str, tuple[int, int]]] = {}
+
+    def add(self, grounding: Grounding) -> ExemplarSpec:
+        index, activation = grounding.example, round(grounding.activation, 6)
+        if index is None:
+            assert grounding.synthetic is not None
+            name = f"synthetic-{len(self.images)}.png"
+            self.images[name] = encode_image(image_from_pixels(grounding.synthetic.cpu().numpy()))
+            return ExemplarSpec(image=name, activation=activation, synthetic=True)
+
+        exemplar = ExemplarSpec(
+            label=self._classes[self._train.labels[index]],
+            activation=activation,
+            source_sha256=self._train.sha256(index),
+        )
+        if isinstance(self._spec, TableSpec):
+            rows, features = RowEncoder(self._spec), self._train.inputs[index]
+            row = {c.name: rows.read_back(features, i) for i, c in enumerate(self._spec.columns)}
+            return exemplar.model_copy(update={"row": row})
+        if index not in self._stored:
+            self._stored[index] = self._store(index, exemplar.source_sha256)
+        name, size = self._stored[index]
+        box = None
+        if grounding.patch is not None and self._grid:
+            box = self._grid.box(grounding.patch, size)
+        return exemplar.model_copy(update={"image": name, "box": box})
+
+    def _store(self, index: int, sha256: str) -> tuple[str, tuple[int, int]]:
+        image, _ = open_example(self._train.examples[index], at_least=_LONGEST_SIDE)
+        image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE), Image.Resampling.LANCZOS)
+        image_format = "PNG" if max(image.size) <= _LOSSLESS_UP_TO else "JPEG"
+        name = f"{sha256[:16]}.{image_format.lower()}"
+        self.images[name] = encode_image(image, image_format)
+        return name, image.size

@@ -1,0 +1,137 @@
+"""A trained model to a bundle, for every family."""
+
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+
+from conceptserve.bundle.manifest import (
+    ACTIVATIONS,
+    LOGITS,
+    MODEL_FILE,
+    PATCH_SIMILARITIES,
+    RELEVANCES,
+    ImageSpec,
+    InputSpec,
+    Manifest,
+    PatchGrid,
+    Provenance,
+)
+from conceptserve.bundle.reading import open_bundle
+from conceptserve.bundle.writing import draft_bundle
+from conceptserve.predictor import Predictor
+from conceptserve.runtime.sessions import Session, open_session
+from conceptserve_training import progress
+from conceptserve_training.data.feed import Feed
+from conceptserve_training.data.splits import Dataset
+from conceptserve_training.evaluation import score
+from conceptserve_training.exemplars import ExemplarStore
+from conceptserve_training.family import Family
+from conceptserve_training.graph import ServedGraph
+from conceptserve_training.parity import BATCH_SIZES, check_parity
+from conceptserve_training.probe import probe_accuracy
+
+_REPLAYED = 3
+_LIBRARIES = ("conceptserve", "numpy", "onnx", "pillow", "timm", "torch", "torchvision")
+
+
+def export_bundle(
+    model: Family, feed: Feed, folder: Path, label_column: str | None, exemplars: bool
+) -> Path:
+    """Writes the next version under `folder`, or raises and writes nothing."""
+    dataset, spec = feed.dataset, feed.dataset.spec
+    train, val = dataset.splits["train"], dataset.splits["val"]
+    model.eval().requires_grad_(False)
+    groundings = model.ground(feed)
+    metrics = model.diagnose(feed)
+    metrics |= {f"{split}_probe_accuracy": a for split, a in probe_accuracy(model, feed).items()}
+
+    graph = ServedGraph(model.cpu())
+    random = np.random.default_rng(model.recipe.seed)
+    held_out = val.inputs[random.integers(len(val), size=sum(BATCH_SIZES))]
+    synthetic = _synthetic_inputs(spec, random)
+    # Each concept's strongest example: for a prototype, the image that it was copied from, where
+    # the distance is zero and rounding matters most.
+    sources = sorted({g[0].example for g in groundings if g and g[0].example is not None})
+    replayed = held_out[:_REPLAYED] if exemplars else synthetic
+    expected = graph.run(replayed)
+    grid = None
+    if PATCH_SIMILARITIES in expected:
+        rows, columns = expected[PATCH_SIMILARITIES].shape[2:]
+        grid = PatchGrid(rows=rows, columns=columns, window=model.patch_window)
+
+    with draft_bundle(folder) as draft:
+        with progress.bar("export to ONNX"):
+            graph.write_onnx(draft.path / MODEL_FILE, held_out[:2])
+            session = open_session(draft.path / MODEL_FILE, spec, "cpu", max_batch=1)
+        checked = np.concatenate([held_out, synthetic, train.inputs[sources]])
+        metrics["onnx_logit_difference"] = check_parity(graph, session, checked)
+        metrics |= _measure(session, dataset)
+        metrics["temperature"] = float(model.temperature)
+
+        concepts = model.describe_concepts(expected[ACTIVATIONS].shape[1])
+        if exemplars:
+            store = ExemplarStore(spec, train, dataset.classes, grid)
+            concepts = [
+                concept.model_copy(update={"exemplars": tuple(map(store.add, shown))})
+                for concept, shown in zip(concepts, groundings, strict=True)
+            ]
+            if store.images:
+                draft.write_exemplars(store.images)
+        answers = {name: expected[name] for name in (LOGITS, ACTIVATIONS)}
+        draft.write_replay({spec.tensor_name: replayed} | answers)
+        manifest = Manifest(
+            name=folder.name,
+            family=model.name,
+            input=spec,
+            label_column=label_column,
+            classes=dataset.classes,
+            concepts=tuple(concepts),
+            fixed_relevances=len(expected[RELEVANCES]) == 1,
+            patch_grid=grid,
+            metrics=dict(sorted(metrics.items())),
+            provenance=_provenance(model, dataset),
+        )
+        draft.write_manifest(manifest)
+        Predictor(open_bundle(draft.path), "cpu", max_batch=1)  # as a server will load it
+        return draft.publish()
+
+
+def _measure(session: Session, dataset: Dataset) -> dict[str, float]:
+    batch_size = 4 if np.prod(dataset.spec.shape) > 10_000 else 256
+    metrics = {}
+    for name, split in dataset.splits.items():
+        if name != "train":
+            scores = score(
+                lambda batch: session.run(batch, [LOGITS]), batch_size, split, f"evaluate: {name}"
+            )
+            metrics[f"{name}_accuracy"] = scores.accuracy
+            metrics[f"{name}_calibration_error"] = scores.calibration_error
+    return metrics
+
+
+def _synthetic_inputs(spec: InputSpec, random: np.random.Generator) -> np.ndarray:
+    """Inputs that reveal nothing of the data beyond what the manifest states."""
+    if isinstance(spec, ImageSpec):
+        return random.integers(256, size=(_REPLAYED, *spec.shape), dtype=np.uint8)
+    columns = [
+        random.integers(len(column.categories), size=_REPLAYED)
+        if column.categories
+        else random.normal(column.mean, column.scale, _REPLAYED)
+        for column in spec.columns
+    ]
+    return np.stack(columns, axis=1).astype(np.float32)
+
+
+def _provenance(model: Family, dataset: Dataset) -> Provenance:
+    return Provenance(
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        recipe=model.recipe.model_dump(mode="json"),
+        seed=model.recipe.seed,
+        data_sha256=dataset.sha256(),
+        examples={name: len(split) for name, split in dataset.splits.items()},
+        libraries={name: version(name) for name in _LIBRARIES}
+        | {"onnxruntime": onnxruntime.__version__},
+    )

@@ -1,0 +1,1 @@
+"""Fits with a closed form or a convex objective, which stages run as hooks."""

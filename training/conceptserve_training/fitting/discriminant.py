@@ -1,0 +1,39 @@
+"""A linear map under which patches of one class lie close together.
+
+With a few dozen photos a class, gradient descent from a random map overfits long before it finds
+this. It is regularised linear discriminant analysis, which keeps further directions so that
+different parts of one object stay apart.
+"""
+
+import torch
+from torch import Tensor
+
+_SHRINKAGE = 0.1  # of the scatter towards a sphere
+_PART_SCATTER = 0.3  # the weight of differences within an image, beside those between images
+_CLASS_GAIN = 2.0  # of the directions that tell classes apart, over the others
+
+
+def discriminant_map(patches: Tensor, labels: Tensor, depth: int) -> tuple[Tensor, Tensor]:
+    """From images × patches × width, returns a centre (width) and a map (depth × width)."""
+    width = patches.shape[2]
+    images = patches.mean(1)
+    classes, members = labels.unique(return_inverse=True)
+    means = torch.stack([images[labels == label].mean(0) for label in classes])
+
+    # Whiten whatever varies within a class: pose, light, background.
+    scatter = _covariance(images - means[members])
+    scatter += _PART_SCATTER * _covariance(patches - images[:, None])
+    sphere = torch.eye(width).to(scatter) * (scatter.trace() / width).clamp(min=1e-12)
+    variances, axes = torch.linalg.eigh(scatter.lerp(sphere, _SHRINKAGE))
+    whitening = axes / variances.sqrt()
+
+    # Then keep the directions along which classes differ, and next those along which parts do.
+    spread = 10 * _covariance(means) + _covariance(patches)
+    _, directions = torch.linalg.eigh(whitening.T @ spread @ whitening)
+    projection = (whitening @ directions[:, -depth:]).T.flip(0)
+    projection[: len(classes) - 1] *= _CLASS_GAIN
+    return means.mean(0), (projection / projection.norm(dim=1).mean()).float()
+
+
+def _covariance(rows: Tensor) -> Tensor:
+    return torch.cov(rows.flatten(0, -2).T, correction=0).double()

@@ -1,0 +1,207 @@
+"""Networks that turn an image into a grid of patch features."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import timm
+import torch
+from torch import Tensor, nn
+
+from conceptserve.bundle.manifest import ImageSpec
+from conceptserve.errors import ConceptServeError, InvalidInputError, listed, quoted
+from conceptserve_training.networks import dinov2
+from conceptserve_training.networks.scaling import PixelScaling
+
+SMALL_CNN = "small-cnn"
+
+
+class Backbone(nn.Module, ABC):
+    """A frozen part, whose results may be cached, and then a part that trains.
+
+    `forward(frozen(image))` gives N × tokens × width: any tokens that stand for the whole image,
+    then the patches row by row.
+    """
+
+    grid: tuple[int, int]
+    width: int
+    pretrained: bool
+    frozen_is_costly: bool
+    trainable: list[str]  # names of parameters, or of modules above them
+
+    @abstractmethod
+    def frozen(self, image: Tensor) -> Tensor: ...
+
+    def load_pretrained(self) -> None:
+        """Downloads the weights, unless they are in the Hugging Face cache."""
+
+    def patches(self, x: Tensor) -> Tensor:
+        tokens: Tensor = self(x)
+        return tokens[:, -self.grid[0] * self.grid[1] :]
+
+    def patches_and_summary(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The summary is the class token or, without one, each channel's largest value."""
+        tokens: Tensor = self(x)
+        patches = tokens[:, -self.grid[0] * self.grid[1] :]
+        return patches, tokens[:, 0] if tokens.shape != patches.shape else patches.amax(1)
+
+    def pooled(self, x: Tensor) -> Tensor:
+        patches, summary = self.patches_and_summary(x)
+        return torch.cat([summary, patches.mean(1)], dim=1)
+
+
+def create_backbone(name: str, spec: ImageSpec, tuned_blocks: int) -> Backbone:
+    return SmallCnn(spec) if name == SMALL_CNN else TimmBackbone(name, spec, tuned_blocks)
+
+
+def pretrained_spec(name: str, side: int | None) -> ImageSpec:
+    """The input that a pretrained backbone takes, at `side` pixels if that is given."""
+    usual = dinov2.SIDE if name == dinov2.NAME else _create(name).pretrained_cfg["input_size"][-1]
+    return ImageSpec(height=side or usual, width=side or usual, channels=3)
+
+
+class SmallCnn(Backbone):
+    """Trained from scratch. A 28-pixel image gives a 7 × 7 grid, each cell seeing 26 pixels."""
+
+    pretrained = frozen_is_costly = False
+    width = 96
+
+    def __init__(self, spec: ImageSpec) -> None:
+        super().__init__()
+        self.scaling = PixelScaling((0.5,), (0.5,))
+        layers = [*_convolution(spec.channels, 24), nn.MaxPool2d(2), *_convolution(24, 48)]
+        rows, columns = spec.height // 2, spec.width // 2
+        while True:
+            layers += [nn.MaxPool2d(2), *_convolution(48, 48)]
+            rows, columns = rows // 2, columns // 2
+            if max(rows, columns) < 16:
+                break
+        if not rows or not columns:
+            raise InvalidInputError(
+                f"got {spec.width} × {spec.height} images, too small for {SMALL_CNN}; "
+                "set image_size to 8 or more"
+            )
+        self.layers = nn.Sequential(*layers, *_convolution(48, self.width))
+        self.layers.to(memory_format=torch.channels_last)
+        self.grid = (rows, columns)
+        self.trainable = ["layers"]
+
+    def frozen(self, image: Tensor) -> Tensor:
+        x: Tensor = self.scaling(image)
+        return x
+
+    def forward(self, x: Tensor) -> Tensor:
+        features: Tensor = self.layers(x)
+        return features.flatten(2).mT
+
+
+def _convolution(inputs: int, outputs: int) -> list[nn.Module]:
+    return [
+        nn.Conv2d(inputs, outputs, 3, padding=1, bias=False),
+        nn.BatchNorm2d(outputs),
+        nn.ReLU(),
+    ]
+
+
+class TimmBackbone(Backbone):
+    """Any timm model whose features form a grid, with its top `tuned_blocks` blocks trainable.
+
+    A plain vision transformer is cut below those blocks, so the rest is still cached. Other
+    architectures have no common place to cut, and run whole while they are tuned.
+    """
+
+    pretrained = True
+
+    def __init__(self, name: str, spec: ImageSpec, tuned_blocks: int) -> None:
+        super().__init__()
+        self._name = name
+        self._options: dict[str, object] = {"num_classes": 0}
+        self.net = _create(name, **self._options)
+        if self.net.pretrained_cfg.get("fixed_input_size"):
+            self._options["img_size"] = (spec.height, spec.width)
+            self.net = _create(name, **self._options)
+        self.net.eval()
+        self.scaling = PixelScaling(self.net.pretrained_cfg["mean"], self.net.pretrained_cfg["std"])
+        self.width = self.net.num_features
+        self._tuned = tuned_blocks
+        self._cut = bool(tuned_blocks) and type(self.net) is timm.models.VisionTransformer
+        self.frozen_is_costly = self._cut or not tuned_blocks
+        self.trainable = [f"net.{part}" for part in self._top(tuned_blocks)]
+        self._channels_first, self.grid = self._layout(spec)
+
+    def load_pretrained(self) -> None:
+        try:
+            overlay = {"state_dict": dinov2.weights()} if self._name == dinov2.NAME else None
+            source = _create(
+                self._name, pretrained=True, pretrained_cfg_overlay=overlay, **self._options
+            )
+        except Exception as error:  # the hub's and its HTTP client's errors share no base
+            raise ConceptServeError(
+                f"can't get the weights of {self._name} ({str(error).partition(chr(10))[0]}); "
+                f"check that huggingface.co can be reached, or use --backbone {SMALL_CNN}"
+            ) from error
+        self.net.load_state_dict(source.state_dict())
+
+    def train(self, mode: bool = True) -> "TimmBackbone":
+        """Small batches would spoil the pretrained normalisation statistics."""
+        return super().train(False)
+
+    def frozen(self, image: Tensor) -> Tensor:
+        x: Tensor = self.scaling(image)
+        if self._cut:
+            net = self.net
+            x = net.blocks[: -self._tuned](net.norm_pre(net._pos_embed(net.patch_embed(x))))
+        return x if self._tuned else self._tokens(x)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self._cut:
+            tokens: Tensor = self.net.norm(self.net.blocks[-self._tuned :](x))
+            return tokens
+        return self._tokens(x) if self._tuned else x
+
+    def _tokens(self, x: Tensor) -> Tensor:
+        features: Tensor = self.net.forward_features(x)
+        if features.ndim == 3:
+            return features
+        return features.flatten(2).mT if self._channels_first else features.flatten(1, 2)
+
+    def _top(self, blocks: int) -> list[str]:
+        if not blocks:
+            return []
+        if self._cut:
+            count = len(self.net.blocks)
+            return [*(f"blocks.{index}" for index in range(count)[-blocks:]), "norm"]
+        groups = timm.models.group_parameters(self.net, self.net.group_matcher())
+        return [name for key in sorted(groups)[-blocks:] for name in groups[key]]
+
+    @torch.no_grad()
+    def _layout(self, spec: ImageSpec) -> tuple[bool, tuple[int, int]]:
+        """Whether the features come channels first, and their grid."""
+        try:
+            shape = self.net.forward_features(torch.zeros(1, 3, spec.height, spec.width)).shape
+        except (AssertionError, RuntimeError) as error:
+            raise InvalidInputError(
+                f"image_size: {self._name} can't take {spec.height} pixels ({error})"
+            ) from error
+        if len(shape) == 4:
+            first = shape[1] == self.width
+            return first, (shape[2], shape[3]) if first else (shape[1], shape[2])
+        side = int(shape[1] ** 0.5)  # the input is square, and a few other tokens lead
+        patch = getattr(getattr(self.net, "patch_embed", None), "patch_size", (1,))[0]
+        if spec.height % patch:  # the grid would stop short of the edge, and boxes would be off
+            raise InvalidInputError(
+                f"image_size: got {spec.height}; {self._name} expects a multiple of {patch}"
+            )
+        return False, (side, side)
+
+
+def _create(name: str, **options: Any) -> Any:
+    architecture = dinov2.ARCHITECTURE if name == dinov2.NAME else name.removeprefix("timm/")
+    if ":" not in architecture and not timm.is_model(architecture):
+        raise InvalidInputError(
+            f"backbone: got {quoted(name)}; expected {dinov2.NAME}, {SMALL_CNN}, or a timm model "
+            f"such as {listed(timm.list_models(), name, limit=3)}"
+        )
+    try:
+        return timm.create_model(architecture, **options)
+    except RuntimeError as error:  # an unknown tag after the dot
+        raise InvalidInputError(f"backbone: {error}") from error

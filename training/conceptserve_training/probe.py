@@ -1,0 +1,27 @@
+"""A linear probe on the features that a model's concepts are computed from."""
+
+import warnings
+
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import StandardScaler
+
+from conceptserve_training import progress
+from conceptserve_training.data.feed import Feed
+from conceptserve_training.data.sources import Split
+from conceptserve_training.family import Family
+
+
+def probe_accuracy(model: Family, feed: Feed) -> dict[Split, float]:
+    """Logistic regression, with its penalty chosen on the validation set. By held-out split."""
+    splits = feed.dataset.splits
+    features = {name: feed.collect(name, model.probe_features).cpu().numpy() for name in splits}
+    scaler = StandardScaler().fit(features["train"])
+    data = {name: (scaler.transform(features[name]), splits[name].labels) for name in splits}
+    with (
+        progress.bar("linear probe"),
+        warnings.catch_warnings(action="ignore", category=ConvergenceWarning),
+    ):
+        probes = [LogisticRegression(C=c, max_iter=200).fit(*data["train"]) for c in (1, 0.1, 0.01)]
+    best = max(probes, key=lambda probe: probe.score(*data["val"]))
+    return {name: float(best.score(*data[name])) for name in splits if name != "train"}

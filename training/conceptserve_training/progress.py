@@ -1,0 +1,65 @@
+"""Progress bars and notes, on standard error so that standard output stays free for results."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+
+_console = Console(stderr=True, highlight=False, markup=False)
+# Shared, so that a bar can open inside another.
+_progress = Progress(
+    TextColumn("{task.description:<24}", markup=False),
+    BarColumn(bar_width=20),
+    TimeElapsedColumn(),
+    TimeRemainingColumn(compact=True),
+    TextColumn("{task.fields[note]}", markup=False),
+    console=_console,
+    transient=True,
+    disable=not _console.is_terminal,
+    redirect_stdout=False,
+)
+
+
+def say(text: str) -> None:
+    _console.print(text, soft_wrap=True)
+
+
+class Bar:
+    def __init__(self, title: str, total: int | None) -> None:
+        self.task = _progress.add_task(title, total=total, note="")
+        self._title = title
+        self._logged_at = 0.0
+        self.last_note = ""
+
+    def advance(self, amount: int = 1) -> None:
+        _progress.advance(self.task, amount)
+
+    def note(self, text: str) -> None:
+        self.last_note = text
+        _progress.update(self.task, note=text)
+        if _progress.disable and self.elapsed() > self._logged_at + 30:  # a sign of life in a log
+            self.log()
+
+    def elapsed(self) -> float:
+        return next(task.elapsed or 0 for task in _progress.tasks if task.id == self.task)
+
+    def log(self) -> None:
+        self._logged_at = self.elapsed()
+        say(f"{self._title:<24} {self._logged_at:5.0f} s  {self.last_note}".rstrip())
+
+
+@contextmanager
+def bar(title: str, total: int | None = None) -> Iterator[Bar]:
+    """A live bar in a terminal. When it ends, it leaves one line with its time and last note."""
+    outermost = not _progress.tasks
+    if outermost and not _progress.disable:
+        _progress.start()
+    current = Bar(title, total)
+    try:
+        yield current
+        current.log()
+    finally:
+        _progress.remove_task(current.task)
+        if outermost and not _progress.disable:
+            _progress.stop()
