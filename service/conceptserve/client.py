@@ -128,7 +128,7 @@ def _predict_request(model: str, version: int, input: Input, options: Options) -
 
 
 class _Batch:
-    """A batch request in which an input that can't even be sent, like a missing file, fails alone."""
+    """A batch request. An input that can't even be sent, like a missing file, fails alone."""
 
     def __init__(self, model: str, version: int, inputs: Iterable[Input], options: Options) -> None:
         self.request = pb.PredictBatchRequest(

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 from grpc import StatusCode
@@ -16,7 +16,7 @@ from conceptserve.v1 import prediction_pb2 as pb
 MAX_MESSAGE_BYTES = 64 * 2**20
 
 # An image file's bytes or path, a row by column name, or a row as packed numbers.
-Input = bytes | str | os.PathLike[str] | Mapping[str, object] | Sequence[float] | np.ndarray
+Input = bytes | str | os.PathLike[str] | Mapping[str, Any] | Sequence[float] | np.ndarray
 Outcome = results.Prediction | ConceptServeError
 
 _STATUS_CODES = {code.value[0]: code for code in StatusCode}

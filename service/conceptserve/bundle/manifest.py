@@ -74,6 +74,23 @@ class TableSpec(Record):
 InputSpec = Annotated[ImageSpec | TableSpec, Field(discriminator="kind")]
 
 
+class PatchGrid(Record):
+    """Cells that tile the whole image. A patch is `window` cells wide, centred on one of them."""
+
+    rows: PositiveInt
+    columns: PositiveInt
+    window: PositiveInt = 1
+
+    def box(self, cell: int, image_size: tuple[int, int]) -> tuple[float, float, float, float]:
+        """The x, y, width and height of a cell's patch, in an image of this width and height."""
+        row, column = divmod(cell, self.columns)
+        reach = self.window // 2
+        left, right = max(column - reach, 0), min(column + reach + 1, self.columns)
+        top, bottom = max(row - reach, 0), min(row + reach + 1, self.rows)
+        width, height = image_size[0] / self.columns, image_size[1] / self.rows
+        return left * width, top * height, (right - left) * width, (bottom - top) * height
+
+
 class ExemplarSpec(Record):
     image: str | None = None  # a member of exemplars.zip
     row: dict[str, float | str | None] | None = None
@@ -112,7 +129,7 @@ class Manifest(Record):
     classes: tuple[str, ...] = Field(min_length=2)
     concepts: tuple[ConceptSpec, ...] = Field(min_length=1)
     fixed_relevances: bool
-    patch_grid: tuple[PositiveInt, PositiveInt] | None = None  # rows, columns over the whole image
+    patch_grid: PatchGrid | None = None
     metrics: dict[str, float] = {}
     provenance: Provenance
     files: dict[Annotated[str, Field(pattern=NAME_PATTERN)], str] = {}  # name: SHA-256

@@ -36,7 +36,7 @@ class _Photo:
 
     def around(self, box: Box) -> Image.Image:
         """A close-up with enough of the surroundings to recognise the part."""
-        side = min(4 * max(box.width, box.height), *self.size)
+        side = min(2.5 * max(box.width, box.height), *self.size)
         x = min(max(box.x + (box.width - side) / 2, 0), self.size[0] - side)
         y = min(max(box.y + (box.height - side) / 2, 0), self.size[1] - side)
         return self._view(Box(x=x, y=y, width=side, height=side), box)

@@ -15,7 +15,7 @@ from conceptserve.bundle.manifest import (
 )
 from conceptserve.bundle.reading import Bundle
 from conceptserve.errors import InvalidInputError, listed, quoted
-from conceptserve.explain.terms import decompose, patch_box, softmax
+from conceptserve.explain.terms import decompose, softmax
 from conceptserve.inputs.decoding import Decoded
 from conceptserve.inputs.rows import RowEncoder
 from conceptserve.v1 import prediction_pb2 as pb
@@ -103,10 +103,10 @@ class Explainer:
             if grid := manifest.patch_grid:
                 peak = int(outputs[PEAK_PATCHES][row, concept_id])
                 box = term.box
-                box.x, box.y, box.width, box.height = patch_box(peak, grid, decoded.image_size)
+                box.x, box.y, box.width, box.height = grid.box(peak, decoded.image_size)
                 if question.maps:
                     heat = term.similarity_map
-                    heat.height, heat.width = grid
+                    heat.height, heat.width = grid.rows, grid.columns
                     heat.values.extend(
                         outputs[PATCH_SIMILARITIES][row, concept_id].ravel().tolist()
                     )

@@ -31,7 +31,8 @@ def rounding_bound(size: Size, terms: int) -> Size:
     `size` is the sum of the absolute values. Each product passes through at most `terms + 1`
     roundings; the rest of the factor covers second-order error and the float64 check itself.
     """
-    return 1.01 * (terms + 2) * _UNIT_ROUNDOFF * size + _UNDERFLOW
+    bound: Size = 1.01 * (terms + 2) * _UNIT_ROUNDOFF * size + _UNDERFLOW
+    return bound
 
 
 def check_sum(total: float, logit: float, tolerance: float) -> None:
@@ -93,12 +94,3 @@ def softmax(logits: np.ndarray) -> np.ndarray:
     exponentials = np.exp(logits.astype(np.float64) - logits.max())
     probabilities: np.ndarray = exponentials / exponentials.sum()
     return probabilities
-
-
-def patch_box(
-    patch: int, grid: tuple[int, int], image_size: tuple[int, int]
-) -> tuple[float, float, float, float]:
-    """The x, y, width and height of one cell of a rows × columns grid over a whole image."""
-    row, column = divmod(patch, grid[1])
-    width, height = image_size[0] / grid[1], image_size[1] / grid[0]
-    return column * width, row * height, width, height

@@ -123,7 +123,7 @@ class Core:
 
 
 def public_error(error: BaseException) -> ConceptServeError:
-    """What a client may be told. The server's own faults are logged, and their details kept back."""
+    """What a client may be told. The details of a crash go only to the log."""
     if not isinstance(error, ConceptServeError):
         log.error("a request failed", exc_info=error)
         return ConceptServeError("internal error; the server's log has the cause")
