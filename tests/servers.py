@@ -1,0 +1,61 @@
+"""Real servers on loopback: in a thread of this process, or as the `serve` command."""
+
+import asyncio
+import re
+import subprocess
+import sys
+import threading
+import urllib.request
+from contextlib import AsyncExitStack, contextmanager
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from conceptserve.server.lifecycle import Addresses, Settings, running
+
+COMMAND = Path(sys.executable).with_name("conceptserve")
+
+
+@contextmanager
+def serving(directory, device="cpu", **settings):
+    loop, stack = asyncio.new_event_loop(), AsyncExitStack()
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    thread.start()
+    server = running(Settings(directory=directory, device=device, **settings))
+    try:
+        yield asyncio.run_coroutine_threadsafe(stack.enter_async_context(server), loop).result(120)
+    finally:
+        asyncio.run_coroutine_threadsafe(stack.aclose(), loop).result(60)
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()
+
+
+@contextmanager
+def serve_command(*arguments, env=None):
+    """Yields the process, its addresses, and what it logged before it was ready."""
+    command = [COMMAND, "serve", "--grpc-port", "0", "--metrics-port", "0", *arguments]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as process:
+        try:
+            log = ""
+            for line in process.stderr:
+                log += line
+                if ready := re.search(r"ready: gRPC at (\S+), metrics at (\S+)/metrics", line):
+                    yield process, Addresses(*ready.groups()), log
+                    return
+            raise AssertionError(f"the server exited:\n{log}")
+        finally:
+            process.kill()
+
+
+def metric(server, name, **labels):
+    """The sum of a metric's samples that have these labels, or None if there are none."""
+    with urllib.request.urlopen(f"{server.metrics}/metrics") as reply:
+        families = text_string_to_metric_families(reply.read().decode())
+    values = [
+        sample.value
+        for family in families
+        for sample in family.samples
+        if sample.name == f"conceptserve_{name}" and labels.items() <= sample.labels.items()
+    ]
+    return sum(values) if values else None

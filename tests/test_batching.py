@@ -1,0 +1,55 @@
+import asyncio
+import threading
+
+from conceptserve.runtime.batching import Batcher
+
+
+class HeldModel:
+    """Holds its first batch until released, so that tests decide what queues up behind it."""
+
+    def __init__(self):
+        self.batches = []
+        self.busy, self.release = threading.Event(), threading.Event()
+
+    def __call__(self, jobs):
+        self.batches.append(jobs)
+        self.busy.set()
+        assert self.release.wait(30)
+        return [1 / job for job in jobs]
+
+
+def run_behind_a_held_job(jobs, cancel=()):
+    async def scenario():
+        model = HeldModel()
+        batcher = Batcher(model, max_batch=3, name="test")
+        futures = batcher.submit([1])
+        assert await asyncio.to_thread(model.busy.wait, 30)  # it started with no one to wait for
+        for job in jobs:
+            futures += batcher.submit([job])
+        assert batcher.depth() == len(jobs)
+        for index in cancel:
+            futures[index].cancel()
+        model.release.set()
+        results = await asyncio.gather(*futures, return_exceptions=True)
+        await batcher.close()
+        return model.batches, results
+
+    return asyncio.run(scenario())
+
+
+def test_a_lone_job_starts_at_once_and_the_rest_batch_up_behind_it():
+    batches, results = run_behind_a_held_job([2, 4, 5, 8])
+    assert batches == [[1], [2, 4, 5], [8]]
+    assert results == [1, 0.5, 0.25, 0.2, 0.125]
+
+
+def test_a_job_that_breaks_its_batch_fails_alone():
+    _, results = run_behind_a_held_job([2, 0, 4])
+    assert isinstance(results.pop(2), ZeroDivisionError)
+    assert results == [1, 0.5, 0.25]
+
+
+def test_cancelled_jobs_are_dropped_or_ignored():
+    batches, results = run_behind_a_held_job([2, 4], cancel=[0, 1])
+    assert batches == [[1], [4]]
+    assert results[2] == 0.25

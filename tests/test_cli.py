@@ -1,0 +1,125 @@
+"""The installed command, run as a user runs it."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from servers import COMMAND, serve_command
+
+ROOT = Path(__file__).parents[1]
+NO_GPU = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def run(*arguments, status=0, **options):
+    done = subprocess.run(
+        [COMMAND, *arguments], capture_output=True, text=True, timeout=300, **options
+    )
+    assert done.returncode == status, done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def test_from_a_table_to_a_served_explanation(penguins_csv, penguin_rows, tmp_path):
+    (tmp_path / "recipe.toml").write_text("epochs = 30\nseed = 3\n")
+    arguments = ["--label", "species", "--recipe", "recipe.toml", "--set", "seed=1", "--json"]
+    report = json.loads(run("train", "senn", penguins_csv, *arguments, cwd=tmp_path).stdout)
+    bundle = tmp_path / report["bundle"]
+    recipe = json.loads((bundle / "manifest.json").read_text())["provenance"]["recipe"]
+    assert (report["bundle"], recipe["epochs"], recipe["seed"]) == ("exported/penguins/1", 30, 1)
+
+    scores = json.loads(run("evaluate", bundle, penguins_csv, "--json").stdout)
+    assert (scores["split"], scores["examples"]) == ("all", 344)
+    assert scores["accuracy"] > 0.95
+
+    environment = NO_GPU | {"CONCEPTSERVE_DIRECTORY": str(tmp_path / "exported")}
+    with serve_command(env=environment) as (process, server, log):
+        assert "device: cpu, since" in log
+        shown = run("predict", "penguins", json.dumps(penguin_rows[0]), "--server", server.grpc)
+        process.terminate()
+        assert process.wait(60) == 0
+    assert shown.stdout.startswith("row: Adelie")
+    *parts, total = map(float, re.findall(r"[+-]\d+\.\d{3}", shown.stdout))
+    assert len(parts) == 7
+    assert sum(parts) == pytest.approx(total, abs=0.005)
+
+
+def test_predict_goes_on_after_a_bad_row(models, penguin_rows, tmp_path):
+    rows = [penguin_rows[0], penguin_rows[0] | {"year": "soon"}, penguin_rows[-1]]
+    lines = [rows[0].keys(), *(row.values() for row in rows)]
+    (tmp_path / "rows.csv").write_text("\n".join(map(",".join, lines)))
+    done = run("predict", models / "table", "rows.csv", "--json", status=1, cwd=tmp_path)
+    first, bad, last = map(json.loads, done.stdout.splitlines())
+    assert (first["label"], bad["error"]["code"], last["label"]) == (
+        "Adelie",
+        "INVALID_ARGUMENT",
+        "Chinstrap",
+    )
+    assert done.stderr.startswith("error: rows.csv, line 3: 'year' is 'soon'")
+
+
+def test_the_picture_has_a_row_for_each_term(models, server, digit_files, tmp_path):
+    local, remote, short = (tmp_path / f"{kind}.png" for kind in ("local", "remote", "short"))
+    run(
+        "predict", models / "cosine", digit_files[0], "--picture", local, "--top-k", "2", env=NO_GPU
+    )
+    served = ["predict", "cosine", digit_files[0], "--server", server.grpc]
+    run(*served, "--picture", remote, "--top-k", "2")
+    run(*served, "--picture", short, "--top-k", "1")
+    assert local.read_bytes() == remote.read_bytes()
+    for path, rows in ((local, 2), (short, 1)):
+        with Image.open(path) as picture:
+            assert picture.height // 260 == rows
+            assert (255, 212, 0) in {colour for _, colour in picture.getcolors(2**24)}  # the boxes
+
+
+def test_failures_are_one_line(models, digit_files, tmp_path):
+    for arguments, message in [
+        (
+            ["serve", models, "--device", "cuda", "--grpc-port", "0", "--metrics-port", "0"],
+            "can't use CUDA: ",
+        ),
+        (["serve", tmp_path], "no models in"),
+        (["predict", tmp_path, digit_files[0]], "is not a bundle"),
+        (
+            ["predict", models / "learned", digit_files[0], "--picture", tmp_path / "p.png"],
+            "by patches",
+        ),
+        (["evaluate", models / "table", digit_files[0].parents[1]], "expects table data"),
+        (["train", "senn", tmp_path, "--set", "epochs"], "expected KEY=VALUE"),
+    ]:
+        (line,) = run(*arguments, status=1, env=NO_GPU).stderr.splitlines()
+        assert line.startswith("error: ")
+        assert message in line
+
+
+@pytest.mark.parametrize("command", ["demo", "train", "export", "evaluate", "serve", "predict"])
+def test_help_has_an_example(command):
+    assert re.search(rf"Examples?:\s+conceptserve {command}", run(command, "--help").stdout)
+
+
+def test_the_wheel_runs_the_demo_elsewhere_without_torch(tmp_path):
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
+    subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+    script = (
+        "import sys; sys.modules.update(dict.fromkeys(['torch', 'sklearn', 'onnx']));"
+        "from conceptserve.cli.app import main; main()"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", script, "demo"],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(tmp_path / "site")},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert done.stdout.count("adds up within") == 2
+    assert f"serve {tmp_path / 'site'}" in done.stdout

@@ -1,0 +1,195 @@
+import dataclasses
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import conceptserve
+from conceptserve import BundleError, ConceptServeError, InvalidInputError
+from conceptserve.bundle.reading import open_bundle
+from conceptserve.inputs.images import decode_image
+from conceptserve_training import Evidence, Family, Stage, export, train
+from conceptserve_training.evaluation import evaluate
+from conceptserve_training.families.protopnet import ProtoPNet
+
+
+class Linear(Family):
+    name = "linear"
+
+    def __init__(self, task, recipe):
+        super().__init__(task, recipe)
+        self.head = torch.nn.Linear(len(self.scaling.features), len(task.classes))
+
+    def evidence(self, x):
+        return Evidence(activations=x, relevances=self.head.weight[None], bias=self.head.bias)
+
+    def stages(self):
+        return [Stage(name="fit", epochs=10, learning_rates={"head": 0.1})]
+
+
+class DiffersWhenExported(Linear):
+    def evidence(self, x):
+        return super().evidence(x * 1.01 if torch.compiler.is_exporting() else x)
+
+
+class HidesATerm(Linear):
+    @staticmethod
+    def logits(evidence):
+        return Family.logits(evidence) + 0.01
+
+
+class Diverges(Linear):
+    def losses(self, x, labels):
+        return {"classification": self(x).sum() * torch.nan}
+
+
+@pytest.fixture
+def where(tmp_path):
+    return {"out": tmp_path / "exported", "checkpoints": tmp_path / "checkpoints"}
+
+
+def test_every_model_learns_and_reports_what_its_onnx_file_scores(models, name, digit_folders):
+    metrics = open_bundle(models / name).manifest.metrics
+    assert metrics["test_accuracy"] > 0.9
+    assert metrics["test_probe_accuracy"] > 0.9
+    if name != "table":
+        result = evaluate(models / name, digit_folders, None, "cpu")
+        assert (result.split, result.scores.accuracy) == ("test", metrics["test_accuracy"])
+
+
+def test_bundles_hold_no_local_paths(models, name, workspace):
+    for file in (models / name / "1").iterdir():
+        for path in (workspace.parent, sys.prefix, Path(__file__).parents[1]):
+            assert str(path).encode() not in file.read_bytes()
+
+
+def test_the_cosine_head_is_sparse_and_never_negative(models, digit_files):
+    model = conceptserve.load(models / "cosine")
+    for label in "0123":
+        terms = model.predict(digit_files[0], label=label, top_k=10**6).explanation.terms
+        assert 0 < len(terms) < len(model.get_model().concepts)
+        assert all(term.relevance > 0 for term in terms)
+
+
+def test_a_family_of_ones_own_is_served_with_its_temperature_folded_in(
+    where, penguins_csv, penguin_rows
+):
+    from safetensors.torch import load_file
+
+    bundle = train(Linear, penguins_csv, label="species", **where)
+    weights = load_file(where["checkpoints"] / "penguins-1.safetensors")
+    assert abs(weights["temperature"] - 1) > 0.05
+    prediction = conceptserve.load(bundle).predict(penguin_rows[0])
+    term = prediction.explanation.terms[0]
+    assert prediction.label == "Adelie"
+    assert term.relevance == pytest.approx(
+        weights["head.weight"][0, term.concept_id] / weights["temperature"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "message"),
+    [(DiffersWhenExported, "ONNX and PyTorch differ"), (HidesATerm, "the terms miss the logit")],
+)
+def test_an_unfaithful_export_writes_no_bundle_but_keeps_the_checkpoint(
+    where, penguins_csv, family, message
+):
+    with pytest.raises(BundleError, match=message):
+        train(family, penguins_csv, label="species", **where)
+    assert not list(where["out"].iterdir())
+    assert len(list(where["checkpoints"].iterdir())) == 1
+
+
+def test_an_export_that_is_wrong_only_at_the_prototypes_is_caught(models, workspace, tmp_path):
+    class WrongAtZeroDistance(ProtoPNet):
+        def closeness(self, x):
+            exact = super().closeness(x)
+            return exact.clamp(max=-1e-5) if torch.compiler.is_exporting() else exact
+
+    checkpoint = workspace / "checkpoints" / "paper-1.safetensors"
+    with pytest.raises(BundleError, match="ONNX and PyTorch differ"):
+        export(checkpoint, out=tmp_path, family=WrongAtZeroDistance)
+
+
+def test_a_diverging_run_stops(where, penguins_csv):
+    with pytest.raises(ConceptServeError, match="the loss became nan in epoch 1"):
+        train(Diverges, penguins_csv, label="species", **where)
+
+
+def test_a_checkpoint_exports_the_same_model_without_training_data_in_it(
+    models, workspace, bundle_copy, digit_folders, digit_files
+):
+    first = bundle_copy("cosine")
+    checkpoint = workspace / "checkpoints" / "cosine-1.safetensors"
+    second = export(checkpoint, out=first.parents[1], exemplars=False)
+    assert second == first.with_name("2")
+    old, new = conceptserve.load(first), conceptserve.load(first.parent)
+    assert new.predict(digit_files[0]) == dataclasses.replace(
+        old.predict(digit_files[0]), version=2
+    )
+
+    assert sorted(file.name for file in second.iterdir()) == [
+        "manifest.json",
+        "model.onnx",
+        "replay.npz",
+    ]
+    assert new.get_concept(0).exemplars == ()
+    spec = open_bundle(second).manifest.input
+    real = {decode_image(f.read_bytes(), spec)[0].tobytes() for f in digit_folders.glob("*/*/*")}
+    for bundle, expected in ((first, True), (second, False)):
+        assert {image.tobytes() in real for image in open_bundle(bundle).replay()["image"]} == {
+            expected
+        }
+
+
+def test_a_checkpoint_needs_the_data_it_was_trained_on(models, workspace, digit_folders, tmp_path):
+    changed = shutil.copytree(digit_folders, tmp_path / "digits")
+    next(changed.glob("train/0/*")).unlink()
+    with pytest.raises(InvalidInputError, match="is not the data that"):
+        export(workspace / "checkpoints" / "cosine-1.safetensors", data=changed, out=tmp_path)
+    with pytest.raises(InvalidInputError, match="is not a checkpoint"):
+        export(models / "table" / "1" / "model.onnx", out=tmp_path)
+
+
+def test_test_labels_have_no_effect_on_the_model(where, penguin_rows, tmp_path):
+    def bundle_with(test_label):
+        rows = [
+            row
+            | (
+                {"split": "test", "species": test_label or row["species"]}
+                if i % 4 == 0
+                else {"split": "train"}
+            )
+            for i, row in enumerate(penguin_rows)
+        ]
+        lines = [rows[0].keys(), *(row.values() for row in rows)]
+        (tmp_path / "t.csv").write_text("\n".join(map(",".join, lines)))
+        return train("senn", tmp_path / "t.csv", label="species", settings={"epochs": 10}, **where)
+
+    honest, relabelled = bundle_with(None), bundle_with("Gentoo")
+    np.testing.assert_array_equal(
+        *(open_bundle(b).replay()["logits"] for b in (honest, relabelled))
+    )
+    manifests = [json.loads((b / "manifest.json").read_text()) for b in (honest, relabelled)]
+    assert manifests[0]["metrics"]["test_accuracy"] > 0.9 > manifests[1]["metrics"]["test_accuracy"]
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "message"),
+    [
+        ("protopnet", {}, "protopnet can't learn from table data; use 'senn'"),
+        ("sen", {}, "family: got 'sen'"),
+        ("senn", {"label": "specie"}, "no label column 'specie'"),
+        ("senn", {"name": "../up"}, "name: got '../up'"),
+        ("senn", {"settings": {"epoch": 3}}, "got the setting 'epoch'; .*: 'epochs'"),
+        ("senn", {"settings": {"epochs": 0}}, "epochs: got 0; expected greater than or equal to 1"),
+    ],
+)
+def test_mistakes_are_caught_before_any_work(where, penguins_csv, family, options, message):
+    with pytest.raises(InvalidInputError, match=message):
+        train(family, penguins_csv, **options, **where)
+    assert not where["out"].exists()

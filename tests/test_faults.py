@@ -1,0 +1,175 @@
+"""What happens when a model, a bundle or the server's surroundings are not as they should be."""
+
+import json
+import socket
+import threading
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import numpy as np
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+import conceptserve
+from conceptserve import BundleError, Client, ConceptServeError, SumMismatchError, UnavailableError
+from conceptserve.bundle.manifest import Manifest
+from conceptserve.bundle.writing import Draft, draft_bundle
+from conceptserve.explain.replies import Explainer
+from conceptserve.predictor import Predictor
+from conceptserve.server import lifecycle
+from servers import metric, serving
+
+
+def edit_manifest(bundle, **changes):
+    path = bundle / "manifest.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_a_reply_that_doesnt_add_up_is_withheld_and_counted(
+    client, server, penguin_rows, monkeypatch
+):
+    compute = Predictor.compute
+
+    def first_logits_off(self, *arguments):
+        outputs = compute(self, *arguments)
+        outputs["logits"][0] += 1e-3
+        return outputs
+
+    monkeypatch.setattr(Predictor, "compute", first_logits_off)
+    before = metric(server, "sum_failures_total", model="table")
+    with pytest.raises(ConceptServeError, match="adds up to") as raised:
+        client.predict("table", penguin_rows[0])
+    assert raised.value.code == grpc.StatusCode.INTERNAL
+    wrong, right = client.predict_batch("table", penguin_rows[:2])
+    assert (wrong.code, right.label) == (grpc.StatusCode.INTERNAL, "Adelie")
+    assert metric(server, "sum_failures_total", model="table") == before + 2
+
+
+def test_the_client_checks_the_sum_for_itself(client, penguin_rows, monkeypatch):
+    reply = Explainer.reply
+
+    def tampered(self, *arguments):
+        message = reply(self, *arguments)
+        message.explanation.remainder += 1e-3
+        return message
+
+    monkeypatch.setattr(Explainer, "reply", tampered)
+    with pytest.raises(SumMismatchError):
+        client.predict("table", penguin_rows[0])
+    assert isinstance(client.predict_batch("table", penguin_rows[:1])[0], SumMismatchError)
+
+
+def test_a_crash_is_logged_and_its_text_stays_on_the_server(
+    client, penguin_rows, monkeypatch, caplog
+):
+    def crash(*_):
+        raise RuntimeError("/srv/secret")
+
+    monkeypatch.setattr(Predictor, "compute", crash)
+    with pytest.raises(ConceptServeError, match=r"^internal error") as raised:
+        client.predict("table", penguin_rows[0])
+    assert "secret" not in f"{raised.value}{client.predict_batch('table', penguin_rows[:1])}"
+    assert "/srv/secret" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda b: (b / "model.onnx").write_bytes(b"half"), "doesn't match its SHA-256"),
+        (lambda b: (b / "replay.npz").unlink(), "can't read .*replay.npz"),
+        (lambda b: (b / "manifest.json").write_text("{"), "not valid JSON"),
+        (lambda b: (b / "manifest.json").unlink(), "is not a bundle"),
+        (lambda b: edit_manifest(b, format_version=2), "upgrade conceptserve"),
+        (lambda b: edit_manifest(b, files={}), "no checksum for model.onnx"),
+        (lambda b: edit_manifest(b, files={"../1/model.onnx": ""}), "invalid at files"),
+        (lambda b: edit_manifest(b, classes=["a", "a", "b"]), "class names must be unique"),
+        (lambda b: edit_manifest(b, classes=["a", "b"]), "shape of logits"),
+        (lambda b: edit_manifest(b, fixed_relevances=True), "adds up to"),
+    ],
+)
+def test_a_damaged_bundle_is_refused(bundle_copy, damage, message):
+    bundle = bundle_copy("table")
+    damage(bundle)
+    with pytest.raises(BundleError, match=message):
+        conceptserve.load(bundle, device="cpu")
+
+
+def test_a_bundle_must_reproduce_its_stored_answers(bundle_copy):
+    draft = Draft(bundle_copy("table"))
+    stored = dict(np.load(draft.path / "replay.npz"))
+    draft.write_replay(stored | {"logits": stored["logits"] + 0.1})
+    draft.write_manifest(Manifest.model_validate_json((draft.path / "manifest.json").read_text()))
+    with pytest.raises(BundleError, match=r"logits is off by 0\.1"):
+        conceptserve.load(draft.path, device="cpu")
+
+
+def test_the_newest_sound_version_is_served(bundle_copy, caplog):
+    bundle_copy("table", 2), bundle_copy("table", 10)
+    broken = bundle_copy("table", 11)
+    (broken / "model.onnx").write_bytes(b"")
+    with serving(broken.parents[1]) as server, Client(server.grpc) as client:
+        assert [(model.name, model.version) for model in client.list_models()] == [("table", 10)]
+    assert f"not serving {broken}" in caplog.text
+
+
+@pytest.mark.parametrize("path", ["table", "table/1"])
+def test_one_model_or_one_bundle_can_be_served(models, path):
+    with serving(models / path) as server, Client(server.grpc) as client:
+        assert [model.name for model in client.list_models()] == ["table"]
+
+
+def test_drafts_published_together_get_different_versions(tmp_path):
+    def publish(number):
+        with draft_bundle(tmp_path / "model") as draft:
+            (draft.path / "number").write_text(str(number))
+            return draft.publish()
+
+    with ThreadPoolExecutor(8) as pool:
+        paths = list(pool.map(publish, range(32)))
+    assert [int((path / "number").read_text()) for path in paths] == list(range(32))
+    assert len(list((tmp_path / "model").iterdir())) == 32
+
+
+def test_a_port_in_use_is_an_error(models, server):
+    for setting, address in (("grpc_port", server.grpc), ("metrics_port", server.metrics)):
+        port = {setting: int(address.rpartition(":")[2])}
+        with pytest.raises(ConceptServeError, match="can't listen on"), serving(models, **port):
+            pass
+
+
+def test_the_server_is_alive_but_unready_until_its_models_are_warm(models, monkeypatch):
+    loading, proceed = threading.Event(), threading.Event()
+    load_models = lifecycle.load_models
+
+    def held(*arguments):
+        loading.set()
+        assert proceed.wait(60)
+        return load_models(*arguments)
+
+    with (
+        socket.create_server(("127.0.0.1", 0)) as one,
+        socket.create_server(("127.0.0.1", 0)) as two,
+    ):
+        ports = {"grpc_port": one.getsockname()[1], "metrics_port": two.getsockname()[1]}
+    address, url = f"127.0.0.1:{ports['grpc_port']}", f"http://127.0.0.1:{ports['metrics_port']}"
+
+    def look():
+        try:
+            assert loading.wait(60)
+            urllib.request.urlopen(f"{url}/healthz").close()
+            with pytest.raises(urllib.error.HTTPError, match="503"):
+                urllib.request.urlopen(f"{url}/readyz")
+            with Client(address) as client, pytest.raises(UnavailableError, match="still loading"):
+                client.list_models()
+            with grpc.insecure_channel(address) as channel:
+                return health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
+        finally:
+            proceed.set()
+
+    monkeypatch.setattr(lifecycle, "load_models", held)
+    with ThreadPoolExecutor(1) as pool:
+        looked = pool.submit(look)
+        with serving(models / "table", **ports):
+            assert looked.result().status == health_pb2.HealthCheckResponse.NOT_SERVING
