@@ -89,7 +89,7 @@ def test_failures_are_one_line(models, digit_files, tmp_path):
         (["predict", tmp_path, digit_files[0]], "is not a bundle"),
         (
             ["predict", models / "learned", digit_files[0], "--picture", tmp_path / "p.png"],
-            "by patches",
+            "no patches",
         ),
         (["evaluate", models / "table", digit_files[0].parents[1]], "expects table data"),
         (["train", "senn", tmp_path, "--set", "epochs"], "expected KEY=VALUE"),

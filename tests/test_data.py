@@ -117,3 +117,27 @@ def test_a_mistyped_number_doesnt_turn_its_column_into_categories(tmp_path, cell
 def test_unusable_labels_are_refused(tmp_path, rows, message):
     with pytest.raises(InvalidInputError, match=message):
         find_classes(table(tmp_path, "x,y", rows))
+
+
+def test_split_folders_may_have_longer_names_and_others_are_reported(
+    digit_folders, tmp_path, capsys
+):
+    for theirs, ours in {"seg_train": "train", "Test Set": "test", "unsorted": "test"}.items():
+        shutil.copytree(digit_folders / ours, tmp_path / theirs)
+    (tmp_path / "seg_train" / "0" / "phone.HEIC").touch()
+    assert contents(tmp_path) == contents(digit_folders)
+    notes = capsys.readouterr().err
+    assert "Ignoring 'unsorted'" in notes
+    assert "'.heic'" in notes
+
+
+def test_a_csv_for_each_split_takes_the_label_from_the_training_file(tmp_path):
+    (tmp_path / "train.csv").write_text("x,y\n1,0\n2,1.0\n")
+    (tmp_path / "test.csv").write_text("y,x\n1,3\n")
+    examples = [(e.split, e.label, e.content["x"]) for e in read_source(tmp_path).examples]
+    assert examples == [("train", "0", "1"), ("train", "1", "2"), ("test", "1", "3")]
+
+
+def test_a_few_codes_beside_a_word_are_categories(tmp_path):
+    source = table(tmp_path, "x,y", [f"{x},a" for x in ("1", "2", "more") * 9])
+    assert profile_table(source.examples).columns[0].categories == ("1", "2", "more")

@@ -1,5 +1,6 @@
 """The CUDA path's logic, with the CPU standing in for the device. test_gpu.py needs a real one."""
 
+import json
 import logging
 
 import numpy as np
@@ -7,7 +8,7 @@ import onnxruntime as ort
 import pytest
 
 import conceptserve
-from conceptserve import DeviceError
+from conceptserve import BundleError, DeviceError
 from conceptserve.runtime import devices, sessions
 
 
@@ -67,10 +68,24 @@ def test_a_silent_fallback_to_the_cpu_is_noticed(driver, models, monkeypatch, ca
     monkeypatch.setattr(
         ort,
         "InferenceSession",
-        lambda model, options, _: session(model, options, ["CPUExecutionProvider"]),
+        lambda model, options, _, **__: session(model, options, ["CPUExecutionProvider"]),
     )
     with pytest.raises(DeviceError, match="CUDA provider didn't start"):
         conceptserve.load(models / "table", device="cuda")
     with caplog.at_level(logging.INFO):
         assert conceptserve.load(models / "table").get_model().device == "cpu"
     assert "device: cpu, since ONNX Runtime's CUDA provider didn't start" in caplog.text
+
+
+def test_a_broken_bundle_is_not_blamed_on_the_gpu(runs, bundle_copy):
+    manifest = bundle_copy("table") / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"fixed_relevances": True}))
+    with pytest.raises(BundleError, match="adds up to"):
+        conceptserve.load(manifest.parent, device="cuda")
+
+
+def test_a_gpu_that_computes_wrongly_is_not_used(runs, models, monkeypatch):
+    run = sessions._Slot.run
+    monkeypatch.setattr(sessions._Slot, "run", lambda *arguments: [o + 1 for o in run(*arguments)])
+    with pytest.raises(DeviceError, match="runs on the CPU but not the GPU: logits is off by 1"):
+        conceptserve.load(models / "table", device="cuda")

@@ -155,7 +155,7 @@ def test_a_backbone_gives_the_same_patches_wherever_it_is_cut(name, side, grid):
     torch.testing.assert_close(tuned.patches(tuned.frozen(image)), patches)
 
 
-@pytest.mark.parametrize("backbone", ["test_vit", "resnet10t"])
+@pytest.mark.parametrize("backbone", ["test_vit", "resnet10t", "test_convnext"])
 def test_the_joint_stage_trains_only_the_top_of_a_backbone(prepare, backbone):
     recipe = ProtoPNetRecipe(backbone=backbone, tuned_blocks=1, warm_epochs=1, joint_epochs=1)
     model, feed = prepare(ProtoPNet, recipe, ImageSpec(height=48, width=48, channels=3), every=8)
@@ -165,7 +165,7 @@ def test_the_joint_stage_trains_only_the_top_of_a_backbone(prepare, backbone):
         n for n, value in model.backbone.net.state_dict().items() if not value.equal(before[n])
     ]
     assert changed
-    assert all(name.startswith(("blocks.5.", "norm.", "layer4.")) for name in changed)
+    assert all(name.startswith(("blocks.5.", "norm.", "layer4.", "stages.3.")) for name in changed)
     assert not any("running" in name for name in changed)
 
 

@@ -3,9 +3,11 @@
 import json
 import socket
 import threading
+import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import grpc
 import numpy as np
@@ -18,7 +20,7 @@ from conceptserve.bundle.manifest import Manifest
 from conceptserve.bundle.writing import Draft, draft_bundle
 from conceptserve.explain.replies import Explainer
 from conceptserve.predictor import Predictor
-from conceptserve.server import lifecycle
+from conceptserve.server import grpc_transport, lifecycle
 from servers import metric, serving
 
 
@@ -173,3 +175,34 @@ def test_the_server_is_alive_but_unready_until_its_models_are_warm(models, monke
         looked = pool.submit(look)
         with serving(models / "table", **ports):
             assert looked.result().status == health_pb2.HealthCheckResponse.NOT_SERVING
+
+
+def test_stopping_finishes_accepted_calls_and_doesnt_wait_for_watchers(
+    models, penguin_rows, monkeypatch
+):
+    computing, unready = threading.Event(), threading.Event()
+    compute = Predictor.compute
+
+    def held(self, *arguments):
+        computing.set()
+        assert unready.wait(60)
+        time.sleep(0.5)  # longer than the flush below
+        return compute(self, *arguments)
+
+    def watch(channel):
+        for reply in health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest()):
+            (watching if reply.status == reply.SERVING else unready).set()
+
+    watching = threading.Event()
+    monkeypatch.setattr(lifecycle, "_GRACE_SECONDS", 3600)  # `serving` fails if this is waited out
+    monkeypatch.setattr(grpc_transport, "_FLUSH_SECONDS", 0.2)
+    with ExitStack() as clients:
+        pool = clients.enter_context(ThreadPoolExecutor(2))
+        with serving(models / "table") as server:
+            monkeypatch.setattr(Predictor, "compute", held)
+            client = clients.enter_context(Client(server.grpc))
+            pool.submit(watch, clients.enter_context(grpc.insecure_channel(server.grpc)))
+            answer = pool.submit(client.predict, "table", penguin_rows[0])
+            assert computing.wait(60)
+            assert watching.wait(60)
+        assert answer.result().label == "Adelie"

@@ -63,8 +63,9 @@ def test_pixels_are_what_a_viewer_shows(image, image_format, shown):
         (b"%PDF-1.7", "8 bytes that start with"),
         (saved(Image.new("RGB", (9, 9)), "EPS"), "expected a JPEG"),
         (saved(Image.effect_noise((64, 64), 50), "JPEG")[:900], "damaged"),
+        (saved(Image.new("F", (9, 9), 0.5), "TIFF"), "^got floating-point"),
     ],
-    ids=["empty", "pdf", "eps", "cut short"],
+    ids=["empty", "pdf", "eps", "cut short", "float"],
 )
 def test_files_that_are_no_image_are_refused(data, message):
     with pytest.raises(InvalidInputError, match=message):

@@ -4,6 +4,8 @@ import io
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from datetime import date
+from decimal import Decimal
 
 import grpc
 import numpy as np
@@ -54,6 +56,7 @@ def test_a_margin_is_the_difference_of_two_logits(client, name, inputs):
     margin = client.predict(name, inputs[0], against=second.label).explanation
     assert (margin.label, margin.against) == (best.label, second.label)
     assert margin.logit == pytest.approx(best.logit - second.logit)
+    assert "margin over itself" in client.predict(name, inputs[0], against=best.label).warnings[0]
 
 
 def test_answers_agree_alone_in_a_batch_and_in_process(client, models, name, inputs):
@@ -117,7 +120,8 @@ def test_the_async_client_gives_the_same_answers(client, server, penguin_rows):
 
 
 def test_table_terms_read_in_the_tables_own_units(client, penguin_rows):
-    row = penguin_rows[0] | {"body_mass_g": None}
+    changes = {"body_mass_g": None, "bill_length_mm": Decimal("39.1"), "seen": date(2007, 11, 11)}
+    row = penguin_rows[0] | changes
     prediction = client.predict("table", row, top_k=ALL)
     terms = {term.concept_name: term for term in prediction.explanation.terms}
     assert terms["bill_length_mm"].value == "39.1"

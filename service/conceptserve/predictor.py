@@ -14,7 +14,7 @@ from conceptserve.bundle.manifest import (
     RELEVANCES,
 )
 from conceptserve.bundle.reading import Bundle
-from conceptserve.errors import BundleError, DeviceError, SumMismatchError
+from conceptserve.errors import BundleError, DeviceError
 from conceptserve.explain.replies import Explainer, Question
 from conceptserve.inputs.decoding import Decoded, Decoder
 from conceptserve.runtime.devices import Device
@@ -58,10 +58,13 @@ class Predictor:
             self._session = open_session(model, spec, device, self.max_batch, threads)
             self._constants = self._session.run(np.zeros((1, *spec.shape), spec.dtype), constant)
             self._replay()
-        except (BundleError, DeviceError):
-            raise
         except Exception as error:  # ONNX Runtime's errors share no narrower base
-            raise BundleError(f"{bundle.path} doesn't run: {error}") from error
+            if device == "cpu":
+                raise BundleError(f"{bundle.path} fails its trial run: {error}") from error
+            Predictor(bundle, "cpu", max_batch=1)  # raises if the bundle is at fault, not the GPU
+            if isinstance(error, DeviceError):
+                raise
+            raise DeviceError(f"{bundle.path} runs on the CPU but not the GPU: {error}") from error
 
     def compute(self, tensors: Sequence[np.ndarray] | np.ndarray, maps: bool = False) -> Outputs:
         """Runs up to `max_batch` inputs. Similarity maps are large, so they come on request."""
@@ -79,17 +82,9 @@ class Predictor:
             for name, width in shapes.items():
                 expected = stored[name][start : start + len(batch)]
                 if outputs[name].shape != (len(batch), width):
-                    raise self._replay_error(f"the shape of {name} doesn't fit the manifest")
+                    raise BundleError(f"the shape of {name} doesn't fit the manifest")
                 gap = np.abs(outputs[name] - expected).max()
                 if not gap <= _REPLAY_TOLERANCE * max(1, np.abs(expected).max()):
-                    raise self._replay_error(f"{name} is off by {gap:.3g}")
+                    raise BundleError(f"{name} is off by {gap:.3g}")
             for row, tensor in enumerate(batch):
-                try:
-                    self.explainer.reply(outputs, row, Decoded(tensor), question)
-                except SumMismatchError as error:
-                    raise self._replay_error(str(error)) from error
-
-    def _replay_error(self, reason: str) -> BundleError | DeviceError:
-        # A GPU that computes differently is the device's fault until the CPU says otherwise.
-        kind = DeviceError if self.device == "cuda" else BundleError
-        return kind(f"{self.bundle.path} doesn't give the answers it was exported with: {reason}")
+                self.explainer.reply(outputs, row, Decoded(tensor), question)  # checks the sum

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import TypedDict
 
 import numpy as np
 from grpc import StatusCode
@@ -16,7 +16,7 @@ from conceptserve.v1 import prediction_pb2 as pb
 MAX_MESSAGE_BYTES = 64 * 2**20
 
 # An image file's bytes or path, a row by column name, or a row as packed numbers.
-Input = bytes | str | os.PathLike[str] | Mapping[str, Any] | Sequence[float] | np.ndarray
+Input = bytes | str | os.PathLike[str] | Mapping[str, object] | Sequence[float] | np.ndarray
 Outcome = results.Prediction | ConceptServeError
 
 _STATUS_CODES = {code.value[0]: code for code in StatusCode}
@@ -61,7 +61,7 @@ def input_message(value: Input) -> pb.Input:
         if isinstance(value, Mapping):
             message.row.SetInParent()
             for name, cell in value.items():
-                message.row[name] = cell.item() if isinstance(cell, np.generic) else cell
+                message.row[str(name)] = _cell(cell)
         elif np.ndim(value) == 1 and not hasattr(value, "keys"):  # never drop a Series' names
             message.features.values.extend(np.asarray(value, np.float64).tolist())
     except (TypeError, ValueError):
@@ -145,6 +145,12 @@ def concept(reply: pb.GetConceptResponse) -> results.Concept:
     )
     sent = reply.concept
     return results.Concept(id=sent.id, name=sent.name, group=sent.group, exemplars=exemplars)
+
+
+def _cell(value: object) -> bool | float | str | None:
+    """Anything else, such as a Decimal or a date, travels as text for the server to judge."""
+    value = value.item() if isinstance(value, np.generic) else value
+    return value if value is None or isinstance(value, int | float | str) else str(value)
 
 
 def _term(term: pb.Term) -> results.Term:

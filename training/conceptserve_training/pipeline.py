@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from conceptserve.bundle.manifest import NAME_PATTERN, InputSpec, TableSpec
+from conceptserve.bundle.manifest import NAME_PATTERN, ImageSpec, InputSpec, TableSpec
 from conceptserve.errors import InvalidInputError, listed, quoted
 from conceptserve_training import progress
 from conceptserve_training.checkpoint import (
@@ -17,9 +17,10 @@ from conceptserve_training.checkpoint import (
     read_checkpoint,
     write_checkpoint,
 )
+from conceptserve_training.data.examples import Source
 from conceptserve_training.data.feed import Feed
 from conceptserve_training.data.profiling import find_classes, profile_images, profile_table
-from conceptserve_training.data.sources import Source, read_source
+from conceptserve_training.data.sources import read_source
 from conceptserve_training.data.splits import Dataset, encode_splits, split_examples
 from conceptserve_training.exporter import export_bundle
 from conceptserve_training.families import FAMILIES
@@ -170,8 +171,9 @@ def _require_writable(folder: Path) -> None:
 def _describe(source: Source, dataset: Dataset) -> None:
     spec = dataset.spec
     if isinstance(spec, TableSpec):
-        categorical = sum(bool(column.categories) for column in spec.columns)
-        inputs = f"{len(spec.columns) - categorical} numeric and {categorical} categorical columns"
+        categorical = [column.name for column in spec.columns if column.categories]
+        inputs = f"{len(spec.columns) - len(categorical)} numeric columns"
+        inputs += f" and the categorical {listed(categorical)}" if categorical else ""
     else:
         inputs = (
             f"{'grey' if spec.channels == 1 else 'colour'} images at {spec.width} × {spec.height}"
@@ -180,3 +182,5 @@ def _describe(source: Source, dataset: Dataset) -> None:
     column = f" in the column {source.label_column!r}" if source.label_column else ""
     progress.say(f"Examples: {counts}; {inputs}.")
     progress.say(f"{len(dataset.classes)} classes{column}: {listed(dataset.classes)}.")
+    if isinstance(spec, ImageSpec) and (brightest := dataset.splits["train"].inputs.max()) < 32:
+        progress.say(f"The images are nearly black, at most {brightest} of 255. Rescale them?")

@@ -7,8 +7,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
 from conceptserve_training import progress
+from conceptserve_training.data.examples import Split
 from conceptserve_training.data.feed import Feed
-from conceptserve_training.data.sources import Split
 from conceptserve_training.family import Family
 
 

@@ -30,7 +30,9 @@ def predict(
     server: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help=f"[default: {DEFAULT_ADDRESS}]")
     ] = None,
-    version: Annotated[int, typer.Option(min=0, help="On the server; 0 is its default.")] = 0,
+    version: Annotated[
+        int, typer.Option(min=0, max=2**32 - 1, help="On the server; 0 is its default.")
+    ] = 0,
     top_k: Annotated[int, typer.Option(min=0, help="The most terms to show.")] = 5,
     label: Annotated[str, typer.Option(help="Explain this class, not the predicted one.")] = "",
     against: Annotated[str, typer.Option(help="Explain the margin over this class.")] = "",
@@ -75,9 +77,11 @@ def predict(
 
 def _is_path(model: str) -> bool:
     """A bare name is a served model's, unless a bundle of that name lies here."""
+    from conceptserve.bundle.manifest import MANIFEST_FILE
     from conceptserve.bundle.reading import candidates
 
-    return Path(model).name != model or bool(candidates(Path(model)))
+    bundles = (folder for folder in candidates(Path(model)) if (folder / MANIFEST_FILE).is_file())
+    return Path(model).name != model or any(bundles)
 
 
 def _outcomes(
@@ -158,7 +162,7 @@ def _save_picture(
 
     if not any(term.box for term in prediction.explanation.terms):
         raise InvalidInputError(
-            f"--picture: {prediction.model!r} doesn't explain by patches; a protopnet model does"
+            "--picture: the explanation has no patches to show; expected a protopnet model's"
         )
     if target.resolve() == image.resolve():
         raise InvalidInputError(f"--picture: {target} is the input; expected a new file's name")

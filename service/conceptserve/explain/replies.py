@@ -80,6 +80,10 @@ class Explainer:
             probability=probabilities[ranking[0]],
             warnings=decoded.warnings.values(),
         )
+        if against == label:
+            reply.warnings.append(
+                f"{classes[label]!r} is the predicted class, so its margin over itself is zero"
+            )
         for index in ranking:
             reply.classes.add(
                 label=classes[index], probability=probabilities[index], logit=logits[index]

@@ -50,9 +50,16 @@ def open_upright(data: bytes, at_least: int) -> tuple[Image.Image, tuple[int, in
             width, height = image.size
             if width * height > MAX_PIXELS:
                 raise Image.DecompressionBombError
+            if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
+                raise InvalidInputError(
+                    "got floating-point or signed pixels, which have no set white level; "
+                    "expected 8 or 16 unsigned bits a channel"
+                )
             reduced = image.draft(None, (at_least, at_least)) is not None
             turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
             upright = _as_shown(ImageOps.exif_transpose(image))
+    except InvalidInputError:
+        raise
     except UnidentifiedImageError:
         came = f"{len(data)} bytes that start with {data[:8]!r}" if data else "an empty file"
         raise InvalidInputError(f"got {came}; {_EXPECTED}") from None
@@ -77,7 +84,7 @@ def _as_shown(image: Image.Image) -> Image.Image:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
     if image.mode not in ("L", "RGB", "CMYK"):
-        image = image.convert("L" if image.mode in ("1", "F") else "RGB")
+        image = image.convert("L" if image.mode == "1" else "RGB")
     if profile and image.mode != "L":
         with suppress(ImageCms.PyCMSError):  # viewers ignore a broken profile too
             srgb = ImageCms.createProfile("sRGB")

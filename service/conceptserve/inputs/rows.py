@@ -9,7 +9,7 @@ from conceptserve.bundle.manifest import ColumnSpec, TableSpec
 from conceptserve.errors import InvalidInputError, listed, quoted
 
 NO_CATEGORY = -1
-_MISSING = frozenset({"", "?", "na", "n/a", "#n/a", "nan", "null"})
+_MISSING = frozenset({"", "?", "na", "n/a", "#n/a", "<na>", "nan", "null"})
 # Farther than this many standard deviations from the mean, float32 arithmetic may overflow.
 _MAX_DEVIATIONS = 1e12
 _MAX_FLOAT32 = float(np.finfo(np.float32).max)

@@ -1,8 +1,10 @@
 """ONNX Runtime sessions: one for any batch size on the CPU, one for each padded size on CUDA."""
 
 import functools
+import sys
 import threading
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Protocol
 
@@ -72,9 +74,8 @@ class PaddedSession:
 
 def padded_sizes(max_batch: int) -> list[int]:
     """Powers of four, then `max_batch`: each size costs a copy of the weights."""
-    return [4**power for power in range(max_batch.bit_length()) if 4**power < max_batch] + [
-        max_batch
-    ]
+    powers = (4**power for power in range(max_batch.bit_length()))
+    return [*(size for size in powers if size < max_batch), max_batch]
 
 
 class _Slot:
@@ -84,15 +85,10 @@ class _Slot:
         self._staged = np.zeros((size, *spec.shape), spec.dtype)
         options = _options(threads=1)
         options.add_free_dimension_override_by_name(BATCH_AXIS, size)
-        try:
-            self._session, self._device = _cuda_session(model, options)
-            self._on_device = ort.OrtValue.ortvalue_from_numpy(self._staged, self._device, 0)
-            # Missing libraries may show only when a kernel first runs.
-            self.run(self._staged, [output.name for output in self._session.get_outputs()])
-        except DeviceError:
-            raise
-        except Exception as error:  # ONNX Runtime's errors share no narrower base
-            raise DeviceError(f"the model failed on the GPU: {error}") from error
+        self._session, self._device = _cuda_session(model, options)
+        self._on_device = ort.OrtValue.ortvalue_from_numpy(self._staged, self._device, 0)
+        # Missing libraries may show only when a kernel first runs.
+        self.run(self._staged, [output.name for output in self._session.get_outputs()])
 
     def run(self, batch: np.ndarray, names: Sequence[str]) -> list[np.ndarray]:
         # Rows beyond the batch keep earlier inputs. No row affects another, and they are dropped.
@@ -114,20 +110,20 @@ def _cuda_session(model: Path, options: ort.SessionOptions) -> tuple[ort.Inferen
             "this build of ONNX Runtime has no CUDA provider; install onnxruntime-gpu"
         )
     _preload_cuda_libraries()
-    session = ort.InferenceSession(model, options, [(_CUDA, _CUDA_OPTIONS)])
-    # ONNX Runtime falls back to the CPU without raising, both here and in run().
+    session = ort.InferenceSession(model, options, [(_CUDA, _CUDA_OPTIONS)], enable_fallback=0)
+    # That stops a fallback after an error. This catches the one that comes without any.
     if _CUDA not in session.get_providers():
         raise DeviceError(
             "ONNX Runtime's CUDA provider didn't start (it logs the reason above); it needs "
             "NVIDIA driver 580 or newer, and the libraries in conceptserve's `cuda` extra"
         )
-    session.disable_fallback()
     return session, "cuda"
 
 
 @functools.cache
 def _preload_cuda_libraries() -> None:
-    ort.preload_dlls()
+    with redirect_stdout(sys.stderr):  # it prints its failures, which would spoil --json
+        ort.preload_dlls()
 
 
 def _options(threads: int) -> ort.SessionOptions:

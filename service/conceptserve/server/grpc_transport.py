@@ -1,5 +1,6 @@
 """The core over gRPC, with standard health checks and reflection."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ from conceptserve.wire import MAX_MESSAGE_BYTES
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["PredictionService"].full_name
 
+_FLUSH_SECONDS = 2  # for the last replies to reach their clients
 _OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second server would silently take half of the calls
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -27,7 +29,8 @@ class GrpcTransport:
     def __init__(self, core: Core, host: str, port: int) -> None:
         self._server = grpc.aio.server(options=_OPTIONS)
         self._health = health.aio.HealthServicer()
-        add_PredictionServiceServicer_to_server(_Servicer(core), self._server)
+        self._servicer = _Servicer(core)
+        add_PredictionServiceServicer_to_server(self._servicer, self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         services = [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(services, self._server)
@@ -49,24 +52,34 @@ class GrpcTransport:
             await self._health.set(service, statuses.SERVING if ready else statuses.NOT_SERVING)
 
     async def stop(self, grace: float) -> None:
-        await self._server.stop(grace)
+        """Refuses new calls, and gives those accepted `grace` seconds to finish."""
+        stopping = asyncio.create_task(self._server.stop(grace))
+        # A health Watch never ends by itself, and would hold that for the whole grace.
+        while self._servicer.active and not stopping.done():
+            await asyncio.sleep(0.05)
+        await asyncio.gather(self._server.stop(_FLUSH_SECONDS), stopping)
 
 
 class _Servicer:
     def __init__(self, core: Core) -> None:
-        self.Predict = _with_status(core.predict)
-        self.PredictBatch = _with_status(core.predict_batch)
-        self.ListModels = _with_status(core.list_models)
-        self.GetModel = _with_status(core.get_model)
-        self.GetConcept = _with_status(core.get_concept)
+        self.active = 0
+        self.Predict = self._handler(core.predict)
+        self.PredictBatch = self._handler(core.predict_batch)
+        self.ListModels = self._handler(core.list_models)
+        self.GetModel = self._handler(core.get_model)
+        self.GetConcept = self._handler(core.get_concept)
 
+    def _handler(
+        self, call: Callable[[Any], Awaitable[object]]
+    ) -> Callable[..., Awaitable[object]]:
+        async def handle(request: object, context: "grpc.aio.ServicerContext[Any, Any]") -> object:
+            self.active += 1
+            try:
+                return await call(request)
+            except Exception as error:  # gRPC would send the client its text
+                public = public_error(error)
+                return await context.abort(public.code, str(public))
+            finally:
+                self.active -= 1
 
-def _with_status(call: Callable[[Any], Awaitable[object]]) -> Callable[..., Awaitable[object]]:
-    async def handler(request: object, context: "grpc.aio.ServicerContext[Any, Any]") -> object:
-        try:
-            return await call(request)
-        except Exception as error:  # gRPC would send the client its text
-            public = public_error(error)
-            return await context.abort(public.code, str(public))
-
-    return handler
+        return handle

@@ -16,7 +16,7 @@ from conceptserve.errors import InvalidInputError, listed, quoted
 from conceptserve.inputs.images import decode_image, fit_image, open_upright
 from conceptserve.inputs.rows import RowEncoder, canonical
 from conceptserve.runtime.devices import usable_cores
-from conceptserve_training.data.sources import Example
+from conceptserve_training.data.examples import Example
 
 _PROBLEMS_SHOWN = 10
 

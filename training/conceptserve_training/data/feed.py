@@ -11,7 +11,7 @@ from conceptserve.bundle.manifest import ImageSpec
 from conceptserve_training import progress
 from conceptserve_training.data.augmentation import Augmenter
 from conceptserve_training.data.encoding import disk_array
-from conceptserve_training.data.sources import Split
+from conceptserve_training.data.examples import Split
 from conceptserve_training.data.splits import Dataset
 from conceptserve_training.recipe import Recipe
 

@@ -13,7 +13,7 @@ from conceptserve.errors import InvalidInputError, listed, quoted
 from conceptserve.inputs.rows import canonical, is_missing, parse_number
 from conceptserve_training import progress
 from conceptserve_training.data.encoding import open_example
-from conceptserve_training.data.sources import Example, Source
+from conceptserve_training.data.examples import Example, Source
 
 _MAX_CATEGORIES = 100
 _GROUPED_NUMBER = re.compile(r"[-+]?\d+([,.' \u00a0\u202f]\d+)+")
@@ -46,7 +46,7 @@ def profile_table(examples: Sequence[Example]) -> TableSpec:
     columns = []
     for name in rows[0][1]:
         cells = [(origin, row[name]) for origin, row in rows if not is_missing(row[name])]
-        column = _profile_column(name, cells)
+        column = _profile_column(name, cells, gaps=len(cells) < len(rows))
         if isinstance(column, str):
             progress.say(f"Leaving out the column {name!r}: {column}.")
         else:
@@ -68,21 +68,22 @@ def profile_images(examples: Sequence[Example]) -> ImageSpec:
     return ImageSpec(height=int(height), width=int(width), channels=1 if grey else 3)
 
 
-def _profile_column(name: str, cells: list[tuple[str, str]]) -> ColumnSpec | str:
-    """The column's spec, or the reason why it is of no use."""
+def _profile_column(name: str, cells: list[tuple[str, str]], gaps: bool) -> ColumnSpec | str:
+    """The spec of a column with these filled cells, or the reason why it is of no use."""
     values = _spellings(text for _, text in cells)
-    if len(values) < 2:
-        return "it has only one value in the training rows"
     parsed = [parse_number(text) for _, text in cells]
+    numbers = [n for n in parsed if n is not None and math.isfinite(n)]
+    if len(numbers) == len(cells) and len(set(numbers)) > 1:
+        return ColumnSpec(name=name, mean=float(np.mean(numbers)), scale=float(np.std(numbers)))
+    if len(numbers) == len(cells) or len(values) + gaps < 2:
+        return "it has no two different values in the training rows"
+
+    # Reading these as categories would hide a mistake, and lose the numbers' order. A few codes
+    # beside a common word, as in 1, 2, "more", are categories.
     odd = [cell for cell, n in zip(cells, parsed, strict=True) if n is None or not math.isfinite(n)]
-    if not odd:
-        numbers = np.array(parsed)
-        if not (scale := float(numbers.std())):
-            return "it has only one value in the training rows"
-        return ColumnSpec(name=name, mean=float(numbers.mean()), scale=scale)
-    # Reading these as categories would hide a mistake, and lose the numbers' order.
     grouped = all(_GROUPED_NUMBER.fullmatch(text) and text.count(".") < 2 for _, text in odd)
-    if grouped or (len(odd) < len(cells) / 10 and len(values) > 20):
+    stray = len(odd) <= max(1, len(cells) // 100) or len(set(numbers)) > 10
+    if grouped or (stray and len(odd) < len(numbers)):
         origin, text = odd[0]
         raise InvalidInputError(
             f"{origin}: {name!r} is {quoted(text)} in a column of numbers; expected a finite "

@@ -10,7 +10,7 @@ from conceptserve.bundle.manifest import InputSpec
 from conceptserve.errors import InvalidInputError
 from conceptserve.inputs.rows import canonical
 from conceptserve_training.data.encoding import Encoded, encode
-from conceptserve_training.data.sources import Example, Source, Split
+from conceptserve_training.data.examples import Example, Source, Split
 from conceptserve_training.recipe import Recipe
 
 # More would cost training data and measure little better.

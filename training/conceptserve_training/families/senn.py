@@ -107,7 +107,7 @@ class Senn(Family):
         if isinstance(self.concepts, LearnedConcepts):
             rates["concepts"] = recipe.learning_rate
             weights |= {"reconstruction": recipe.reconstruction, "sparsity": recipe.sparsity}
-            robustness, steps, most_epochs = 0.01, 10_000, 150
+            robustness, steps, most_epochs = 0.005, 7500, 150
         else:
             robustness, steps, most_epochs = 0.1, 4000, 100
         weights["robustness"] = robustness if recipe.robustness is None else recipe.robustness

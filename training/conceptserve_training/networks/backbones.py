@@ -125,8 +125,8 @@ class TimmBackbone(Backbone):
         self._tuned = tuned_blocks
         self._cut = bool(tuned_blocks) and type(self.net) is timm.models.VisionTransformer
         self.frozen_is_costly = self._cut or not tuned_blocks
-        self.trainable = [f"net.{part}" for part in self._top(tuned_blocks)]
         self._channels_first, self.grid = self._layout(spec)
+        self.trainable = [f"net.{part}" for part in self._top(tuned_blocks, spec)]
 
     def load_pretrained(self) -> None:
         try:
@@ -164,14 +164,19 @@ class TimmBackbone(Backbone):
             return features
         return features.flatten(2).mT if self._channels_first else features.flatten(1, 2)
 
-    def _top(self, blocks: int) -> list[str]:
+    def _top(self, blocks: int, spec: ImageSpec) -> list[str]:
         if not blocks:
             return []
         if self._cut:
             count = len(self.net.blocks)
             return [*(f"blocks.{index}" for index in range(count)[-blocks:]), "norm"]
         groups = timm.models.group_parameters(self.net, self.net.group_matcher())
-        return [name for key in sorted(groups)[-blocks:] for name in groups[key]]
+        # A classifier's own layers rank highest, but play no part in the patch features.
+        self.net.forward_features(torch.zeros(1, 3, spec.height, spec.width)).sum().backward()
+        used = {name for name, value in self.net.named_parameters() if value.grad is not None}
+        self.net.zero_grad()
+        ranked = [[name for name in groups[key] if name in used] for key in sorted(groups)]
+        return [name for group in [g for g in ranked if g][-blocks:] for name in group]
 
     @torch.no_grad()
     def _layout(self, spec: ImageSpec) -> tuple[bool, tuple[int, int]]:

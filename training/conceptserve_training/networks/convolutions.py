@@ -11,13 +11,13 @@ class ImageEncoder(nn.Sequential):
     """Pixels in [0, 1] to `width` features. Strided, since a gradient penalty triples the cost."""
 
     def __init__(self, spec: ImageSpec, channels: int, width: int) -> None:
-        layers: list[nn.Module] = [nn.Conv2d(spec.channels, channels, 5, 2, 2), nn.ReLU()]
+        layers: list[nn.Module] = [nn.Conv2d(spec.channels, channels, 5, 2, 2), nn.LeakyReLU(0.1)]
         rows, columns, inputs = math.ceil(spec.height / 2), math.ceil(spec.width / 2), channels
         while max(rows, columns) > 4:
-            layers += [nn.Conv2d(inputs, 2 * channels, 3, 2, 1), nn.ReLU()]
+            layers += [nn.Conv2d(inputs, 2 * channels, 3, 2, 1), nn.LeakyReLU(0.1)]
             rows, columns, inputs = math.ceil(rows / 2), math.ceil(columns / 2), 2 * channels
         super().__init__(
-            *layers, nn.Flatten(), nn.Linear(inputs * rows * columns, width), nn.ReLU()
+            *layers, nn.Flatten(), nn.Linear(inputs * rows * columns, width), nn.LeakyReLU(0.1)
         )
         for layer in self:
             if isinstance(layer, nn.Conv2d | nn.Linear):
@@ -33,9 +33,9 @@ class ImageDecoder(nn.Module):
         seed = (16, math.ceil(spec.height / 4), math.ceil(spec.width / 4))
         self.layers = nn.Sequential(
             nn.Linear(code, 128),
-            nn.ReLU(),
+            nn.LeakyReLU(0.1),
             nn.Linear(128, math.prod(seed)),
-            nn.ReLU(),
+            nn.LeakyReLU(0.1),
             nn.Unflatten(1, seed),
             nn.Conv2d(16, 16 * spec.channels, 3, padding=1),
             nn.PixelShuffle(4),

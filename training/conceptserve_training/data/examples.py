@@ -1,0 +1,37 @@
+"""Labelled examples, as a data set lists them."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+Split = Literal["train", "val", "test"]
+
+SPLIT_NAMES: dict[str, Split] = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validation", "dev"], "val"),
+    **dict.fromkeys(["test", "testing", "t10k"], "test"),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    content: dict[str, str] | Path | np.ndarray  # a row, an image file, or an image's pixels
+    label: str
+    split: Split | None
+    origin: str  # where a person would look for it
+
+
+@dataclass(frozen=True)
+class Source:
+    kind: Literal["image", "table"]
+    examples: list[Example]
+    label_column: str | None = None
+
+
+def split_named(name: str) -> Split | None:
+    """The split that a file or folder is named after, as in "seg_train" or "Validation Set"."""
+    words = re.split(r"[\W_]+", name.casefold())
+    return next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), None)
