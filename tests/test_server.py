@@ -151,7 +151,9 @@ def test_boxes_are_in_the_callers_pixels_and_sit_on_the_maps_peak(client, digit_
         heat = term.similarity_map
         row, column = divmod(int(np.argmax(heat.values)), heat.width)
         assert (heat.height, heat.width, heat.extent.width, heat.extent.height) == (4, 4, 400, 120)
-        assert term.box == conceptserve.Box(x=100 * column, y=30 * row, width=100, height=30)
+        box = term.box  # the peak's cell and its neighbours
+        assert (box.x, box.x + box.width) == (100 * max(column - 1, 0), 100 * min(column + 2, 4))
+        assert (box.y, box.y + box.height) == (30 * max(row - 1, 0), 30 * min(row + 2, 4))
         assert term.activation == max(heat.values)
     brief = client.predict("cosine", buffer.getvalue(), omit_similarity_maps=True).explanation.terms
     assert [(t.box, t.similarity_map) for t in brief] == [(t.box, None) for t in terms]

@@ -1,12 +1,14 @@
 """A prediction as bars in a terminal."""
 
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from conceptserve.results import Prediction, Term
 
-_BAR_CELLS = 20
+_NARROWEST_BAR, _WIDEST_BAR = 8, 24
+_MARGINS = 18  # the amounts, the axis and the gaps between columns
 
 
 def show_prediction(console: Console, source: str, prediction: Prediction) -> None:
@@ -27,7 +29,9 @@ def show_prediction(console: Console, source: str, prediction: Prediction) -> No
     rows += [("other terms", "", explanation.remainder), ("bias", "", explanation.bias)]
     below = max(0, *(-amount for *_, amount in rows))
     above = max(0, *(amount for *_, amount in rows))
-    cells_per_unit = _BAR_CELLS / (below + above or 1)
+    words = max(cell_len(row[0]) for row in rows) + max(cell_len(row[1]) for row in rows)
+    cells = min(max(console.width - words - _MARGINS, _NARROWEST_BAR), _WIDEST_BAR)
+    cells_per_unit = cells / (below + above or 1)
     axis = round(below * cells_per_unit)
     blocks = not console.options.ascii_only
 
@@ -39,14 +43,12 @@ def show_prediction(console: Console, source: str, prediction: Prediction) -> No
     for name, detail, amount in rows:
         bar = _bar(round(amount * cells_per_unit), axis, blocks)
         table.add_row(Text(name), Text(detail), f"{amount:+.3f}", bar)
-    total = (
-        f"{explanation.label} over {explanation.against}"
-        if explanation.against
-        else f"logit of {explanation.label}"
-    )
-    checked = Text(f"adds up within {explanation.tolerance:.0e}", "dim not bold")
-    table.add_row(Text(f"= {total}"), "", f"{explanation.logit:+.3f}", checked, style="bold")
+    total, subject = "= logit", f"logit of {explanation.label}"
+    if explanation.against:
+        total, subject = "= margin", f"margin of {explanation.label} over {explanation.against}"
+    table.add_row(total, "", f"{explanation.logit:+.3f}", style="bold")
     console.print(table, soft_wrap=False)
+    console.print(Text(f"  The {subject} adds up within {explanation.tolerance:.0e}.", "dim"))
     console.print()
 
 

@@ -45,17 +45,18 @@ async def _run(console: Console) -> None:
                 f"Test accuracy {model.metrics['test_accuracy']:.1%}; "
                 f"served over gRPC at {server.grpc}, on {model.device}.\n"
             )
-            prediction = await client.predict(name, _sample(directory / name))
-            show_prediction(console, "a held-out example", prediction)
+            predictions = [await client.predict(name, x) for x in _samples(directory / name)]
+            clearest = max(predictions, key=lambda prediction: prediction.probability)
+            show_prediction(console, "a held-out example", clearest)
     console.print(f"To keep them running:  conceptserve serve {directory}")
 
 
-def _sample(model: Path) -> Input:
-    """The first of the validation examples that a bundle keeps for its replay."""
+def _samples(model: Path) -> list[Input]:
+    """The validation examples that a bundle keeps for its replay."""
     from conceptserve.bundle.reading import open_bundle
     from conceptserve.inputs.images import encode_image, image_from_pixels
 
     bundle = open_bundle(model)
     spec = bundle.manifest.input
-    example = bundle.replay()[spec.tensor_name][0]
-    return encode_image(image_from_pixels(example)) if spec.kind == "image" else example
+    examples = bundle.replay()[spec.tensor_name]
+    return [encode_image(image_from_pixels(x)) if spec.kind == "image" else x for x in examples]

@@ -36,7 +36,7 @@ class _Photo:
 
     def around(self, box: Box) -> Image.Image:
         """A close-up with enough of the surroundings to recognise the part."""
-        side = min(2.5 * max(box.width, box.height), *self.size)
+        side = min(1.8 * max(box.width, box.height), *self.size)
         x = min(max(box.x + (box.width - side) / 2, 0), self.size[0] - side)
         y = min(max(box.y + (box.height - side) / 2, 0), self.size[1] - side)
         return self._view(Box(x=x, y=y, width=side, height=side), box)
@@ -83,8 +83,8 @@ def draw_picture(
     for row, term in enumerate(terms):
         top = _HEADER + row * (step + _CAPTION)
         caption = (
-            f"{term.concept_name}:  {term.value} x relevance {term.relevance:.2f}"
-            f" = {term.contribution:+.2f}"
+            f"{term.concept_name}:  {term.value}  x  relevance {term.relevance:.2f}"
+            f"  =  {term.contribution:+.2f}"
         )
         draw.text((_GAP, top + 4), caption, _INK, ImageFont.load_default(16))
         for column, tile in enumerate(_tiles(photo, term, get_concept(term.concept_id))):
@@ -106,10 +106,11 @@ def _tiles(photo: _Photo, term: Term, concept: Concept) -> list[Image.Image]:
 
 
 def _spotlit(view: Image.Image, heat: SimilarityMap) -> Image.Image:
-    """Darkens the image wherever it is less like the prototype than at the best patch."""
+    """Lights the image where it is like the prototype, and darkens the rest."""
     values = np.array(heat.values).reshape(heat.height, heat.width)
     floor = np.median(values)
-    brightness = 0.2 + 0.8 * ((values - floor) / (values.max() - floor or 1)).clip(0, 1)
-    mask = Image.fromarray((255 * brightness).astype(np.uint8))
-    dark = Image.new("RGB", view.size, "#0b1d3a")
-    return Image.composite(view, dark, mask.resize(view.size, Image.Resampling.BICUBIC))
+    warmth = ((values - floor) / (values.max() - floor or 1)).clip(0, 1)
+    mask = Image.fromarray((255 * warmth).astype(np.uint8))
+    lit = Image.blend(view, Image.new("RGB", view.size, "#ffb000"), 0.4)
+    dark = Image.blend(view, Image.new("RGB", view.size, "#0b1d3a"), 0.7)
+    return Image.composite(lit, dark, mask.resize(view.size, Image.Resampling.BICUBIC))

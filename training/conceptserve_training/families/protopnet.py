@@ -88,7 +88,9 @@ class ProtoPNet(Family):
         self.backbone = create_backbone(recipe.backbone, task.spec, recipe.tuned_blocks)
         self.caches_features = self.backbone.frozen_is_costly
         # One cell of a fine grid is too noisy to copy, and too small to recognise.
-        self.patch_window = 3 if self.backbone.pretrained and min(self.backbone.grid) >= 12 else 1
+        self.pools = self.backbone.pretrained and min(self.backbone.grid) >= 12
+        # The small CNN's cells each see their neighbours already.
+        self.patch_window = 3 if self.pools or not self.backbone.pretrained else 1
 
         classes, each = len(task.classes), recipe.prototypes_per_class
         depth = min(recipe.depth, self.backbone.width)
@@ -314,7 +316,7 @@ class ProtoPNet(Family):
 
     def _windowed(self, cells: Tensor) -> Tensor:
         """Each of N × patches × channels averaged with its neighbours."""
-        if self.patch_window == 1:
+        if not self.pools:
             return cells
         grid = cells.mT.unflatten(2, self.backbone.grid)
         pooled = F.avg_pool2d(

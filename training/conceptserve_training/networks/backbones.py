@@ -60,7 +60,10 @@ def pretrained_spec(name: str, side: int | None) -> ImageSpec:
 
 
 class SmallCnn(Backbone):
-    """Trained from scratch. A 28-pixel image gives a 7 × 7 grid, each cell seeing 26 pixels."""
+    """Trained from scratch. A 28-pixel image gives a 7 × 7 grid, each cell seeing 18 pixels.
+
+    A wider view gains a little accuracy, but lets prototypes sit on blank space beside a shape.
+    """
 
     pretrained = frozen_is_costly = False
     width = 96
@@ -80,7 +83,7 @@ class SmallCnn(Backbone):
                 f"got {spec.width} × {spec.height} images, too small for {SMALL_CNN}; "
                 "set image_size to 8 or more"
             )
-        self.layers = nn.Sequential(*layers, *_convolution(48, self.width))
+        self.layers = nn.Sequential(*layers, *_convolution(48, self.width, size=1))
         self.layers.to(memory_format=torch.channels_last)
         self.grid = (rows, columns)
         self.trainable = ["layers"]
@@ -94,9 +97,9 @@ class SmallCnn(Backbone):
         return features.flatten(2).mT
 
 
-def _convolution(inputs: int, outputs: int) -> list[nn.Module]:
+def _convolution(inputs: int, outputs: int, size: int = 3) -> list[nn.Module]:
     return [
-        nn.Conv2d(inputs, outputs, 3, padding=1, bias=False),
+        nn.Conv2d(inputs, outputs, size, padding=size // 2, bias=False),
         nn.BatchNorm2d(outputs),
         nn.ReLU(),
     ]

@@ -1,0 +1,36 @@
+"""The manual says what the code does."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from conceptserve.cli.demo import demo_directory
+from conceptserve.server.metrics import Metrics
+from conceptserve_training.families import FAMILIES
+from servers import serving
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def test_the_python_example_runs_against_the_demo_models(capsys):
+    example = re.search(r"```python\n(.*?)```", (DOCS / "api.md").read_text(), re.DOTALL)[1]
+    with serving(demo_directory(), only=("penguins",)) as server:
+        exec(example.replace("127.0.0.1:8001", server.grpc), {})
+    headline, *terms = capsys.readouterr().out.splitlines()
+    assert headline.startswith("Chinstrap")
+    assert len(terms) == 3
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_setting_is_documented(family):
+    text = (DOCS / "training.md").read_text() + (DOCS / "families.md").read_text()
+    assert [
+        key for key in FAMILIES[family].recipe_type.model_fields if f"`{key}`" not in text
+    ] == []
+
+
+def test_every_metric_is_documented():
+    text = (DOCS / "serving.md").read_text()
+    names = [family.name.removeprefix("conceptserve_") for family in Metrics().registry.collect()]
+    assert [name for name in names if not re.search(f"`({name}|{name[:8]}\\*)", text)] == []
