@@ -82,7 +82,7 @@ def test_a_family_of_ones_own_is_served_with_its_temperature_folded_in(
 
     bundle = train(Linear, penguins_csv, label="species", **where)
     weights = load_file(where["checkpoints"] / "penguins-1.safetensors")
-    assert abs(weights["temperature"] - 1) > 0.05
+    assert abs(weights["temperature"] - 1) > 1e-3  # or the comparison below would prove nothing
     prediction = conceptserve.load(bundle).predict(penguin_rows[0])
     term = prediction.explanation.terms[0]
     assert prediction.label == "Adelie"

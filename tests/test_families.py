@@ -205,3 +205,14 @@ def test_dinov2s_weights_are_renamed_to_fit_timm(monkeypatch):
     monkeypatch.setattr(dinov2, "hf_hub_download", lambda *_: "")
     monkeypatch.setattr(dinov2, "load_file", lambda _: published)
     torch.testing.assert_close(dinov2.weights(), dict(ours))
+
+
+def test_the_small_cnn_ignores_a_background_only_if_all_classes_share_it():
+    backbone = create_backbone("small-cnn", ImageSpec(height=18, width=35, channels=1), 0).eval()
+    images = torch.full((3, 18, 35, 1), 90, dtype=torch.uint8)
+    images[0, 5, 9] = images[2] = 255
+    x = backbone.frozen(images)
+    assert not backbone.find_background(x, torch.arange(3))
+    assert backbone.patches(x).any(2).all()
+    assert backbone.find_background(x[:2], torch.arange(2))
+    assert backbone.patches(x)[0].unflatten(0, backbone.grid).any(2).nonzero().tolist() == [[1, 2]]

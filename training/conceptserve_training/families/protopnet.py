@@ -39,7 +39,12 @@ from conceptserve_training.family import (
 from conceptserve_training.fitting.discriminant import discriminant_map
 from conceptserve_training.fitting.sparse_head import fit_sparse_head
 from conceptserve_training.networks import dinov2
-from conceptserve_training.networks.backbones import SMALL_CNN, create_backbone, pretrained_spec
+from conceptserve_training.networks.backbones import (
+    SMALL_CNN,
+    SmallCnn,
+    create_backbone,
+    pretrained_spec,
+)
 from conceptserve_training.recipe import Recipe
 
 _NEIGHBOURS = 6  # a prototype is pruned unless half of its nearest images are of its own class
@@ -184,7 +189,7 @@ class ProtoPNet(Family):
         }
         joint_steps = 0 if not body else 60 if pretrained else 12_000
         return [
-            Stage(name="initialise", hook=self.initialise if pretrained else None),
+            Stage(name="initialise", hook=self.initialise),
             descent("warm", recipe.warm_epochs, 130 if pretrained else 0, top),
             descent("joint", recipe.joint_epochs, joint_steps, top | body),
             Stage(name="push", hook=self.push),
@@ -193,12 +198,15 @@ class ProtoPNet(Family):
         ]
 
     @torch.no_grad()
-    def initialise(self, feed: Feed) -> None:
+    def initialise(self, feed: Feed) -> str | None:
         """Fits the add-on to the patches that lie on the object, and clusters them by class."""
         labels, classes = feed.labels("train"), range(len(self.task.classes))
         each = max(_INITIAL_IMAGES // len(classes), 5)
         members = [(labels == label).nonzero()[:, 0] for label in classes]
         chosen = torch.cat([indices[torch.randperm(len(indices))[:each]] for indices in members])
+        if isinstance(self.backbone, SmallCnn):  # which has no features yet to fit to
+            found = self.backbone.find_background(feed.take("train", chosen), labels[chosen])
+            return "ignoring the plain background" if found else None
         batches = [(part, view) for view in range(feed.views) for part in chosen.split(16)]
         patches = torch.cat([self._salient(feed.take("train", *batch)) for batch in batches])
         labels = labels[chosen].repeat(feed.views)
@@ -214,6 +222,7 @@ class ProtoPNet(Family):
             slots = (self.owners == label).nonzero()[: len(points), 0]
             clusters = KMeans(len(slots), random_state=self.recipe.seed).fit(points)
             self.prototypes[slots] = torch.from_numpy(clusters.cluster_centers_).to(z)
+        return None
 
     @torch.no_grad()
     def push(self, feed: Feed) -> str:

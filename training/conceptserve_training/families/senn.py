@@ -215,20 +215,23 @@ class LearnedConcepts(nn.Module):
         return code
 
     def synthesise(self, codes: Tensor) -> Tensor:
-        """For each concept, a uint8 image that maximises it minus the others.
+        """For each concept, a uint8 image that maximises it minus the mean of the others.
 
         The ascent moves the decoder's input, within the range of real `codes`. Moving the pixels
         themselves gives noise that means something only to the network.
         """
-        ceiling = codes.amax(0)
+        ceiling = codes.amax(0).clamp(min=1e-6)
         own = torch.eye(self.count, device=codes.device)
-        position = (own / 2).requires_grad_()  # a share of each concept's ceiling
-        optimizer = torch.optim.Adam([position], lr=0.02, maximize=True)
+        aim = own - (1 - own) / (self.count - 1)
+        # As a share of each ceiling, starting from the mean code of the concept's best examples.
+        best = codes.topk(min(10, len(codes)), dim=0).indices
+        position = (codes[best].mean(0) / ceiling).requires_grad_()
+        optimizer = torch.optim.Adam([position], lr=0.01, maximize=True)
         with torch.enable_grad():
-            for _ in range(100):
+            for _ in range(30):
                 optimizer.zero_grad()
                 activations = self(self.decoder(position * ceiling))
-                (activations * (2 * own - 1)).sum().backward(inputs=[position])
+                (activations * aim).sum().backward(inputs=[position])
                 optimizer.step()
                 position.data.clamp_(0, 1)
         images: Tensor = self.decoder(position.detach() * ceiling).detach()

@@ -5,6 +5,7 @@ from typing import Any
 
 import timm
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from conceptserve.bundle.manifest import ImageSpec
@@ -13,6 +14,8 @@ from conceptserve_training.networks import dinov2
 from conceptserve_training.networks.scaling import PixelScaling
 
 SMALL_CNN = "small-cnn"
+
+_FULL_CONTRAST = 0.25  # on the small CNN's scale of −1 to 1: 32 grey levels
 
 
 class Backbone(nn.Module, ABC):
@@ -62,20 +65,25 @@ def pretrained_spec(name: str, side: int | None) -> ImageSpec:
 class SmallCnn(Backbone):
     """Trained from scratch. A 28-pixel image gives a 7 × 7 grid, each cell seeing 18 pixels.
 
-    A wider view gains a little accuracy, but lets prototypes sit on blank space beside a shape.
+    Left alone, prototypes settle on plain background and read the shape beside it, or the padding.
+    So features fade to zero in cells that hold only background, which then tell no class apart.
     """
 
     pretrained = frozen_is_costly = False
     width = 96
+    background: Tensor
 
     def __init__(self, spec: ImageSpec) -> None:
         super().__init__()
         self.scaling = PixelScaling((0.5,), (0.5,))
+        # Out of any pixel's range until one is found.
+        self.register_buffer("background", torch.full((spec.channels, 1, 1), 9.0))
         layers = [*_convolution(spec.channels, 24), nn.MaxPool2d(2), *_convolution(24, 48)]
         rows, columns = spec.height // 2, spec.width // 2
+        self._cell = 2  # pixels a side
         while True:
             layers += [nn.MaxPool2d(2), *_convolution(48, 48)]
-            rows, columns = rows // 2, columns // 2
+            rows, columns, self._cell = rows // 2, columns // 2, 2 * self._cell
             if max(rows, columns) < 16:
                 break
         if not rows or not columns:
@@ -88,12 +96,22 @@ class SmallCnn(Backbone):
         self.grid = (rows, columns)
         self.trainable = ["layers"]
 
+    def find_background(self, x: Tensor, labels: Tensor) -> bool:
+        """Takes the commonest colour as background if it fills a quarter of each class's pixels."""
+        colour = x.transpose(0, 1).flatten(1).mode().values[:, None, None]
+        shares = (x == colour).all(1).float().mean((1, 2))
+        found = all(shares[labels == label].mean() >= 0.25 for label in labels.unique())
+        if found:
+            self.background = colour
+        return found
+
     def frozen(self, image: Tensor) -> Tensor:
         x: Tensor = self.scaling(image)
         return x
 
     def forward(self, x: Tensor) -> Tensor:
-        features: Tensor = self.layers(x)
+        contrast = F.max_pool2d((x - self.background).abs(), self._cell).amax(1, keepdim=True)
+        features: Tensor = self.layers(x) * (contrast / _FULL_CONTRAST).clamp(max=1)
         return features.flatten(2).mT
 
 
