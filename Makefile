@@ -11,6 +11,7 @@ PROTOC = .venv/protoc/bin/python -m grpc_tools.protoc -I protos \
 
 export ORT_DISABLE_TELEMETRY := 1
 
+.DELETE_ON_ERROR:
 .PHONY: demo install test lint stubs check-stubs demo-bundles
 
 demo: .venv/.serve  ## Serve the demo models and print an explanation from each. Needs no torch.

@@ -40,8 +40,13 @@ class ExemplarStore:
             source_sha256=self._train.sha256(index),
         )
         if isinstance(self._spec, TableSpec):
-            rows, features = RowEncoder(self._spec), self._train.inputs[index]
-            row = {c.name: rows.read_back(features, i) for i, c in enumerate(self._spec.columns)}
+            rows, cells = RowEncoder(self._spec), self._train.examples[index].content
+            assert isinstance(cells, dict)
+            features, filled_in = rows.from_row(cells)
+            row = {
+                column.name: None if i in filled_in else rows.read_back(features, i)
+                for i, column in enumerate(self._spec.columns)
+            }
             return exemplar.model_copy(update={"row": row})
         if index not in self._stored:
             self._stored[index] = self._store(index, exemplar.source_sha256)

@@ -1,5 +1,6 @@
 """The entry point, and the one place where errors become a line and an exit status."""
 
+import io
 import os
 import sys
 
@@ -24,6 +25,8 @@ for command in (demo, train, export, evaluate, serve, predict):
 
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its own log repeats our errors, less clearly
+    if isinstance(sys.stdout, io.TextIOWrapper):  # class names may not fit the locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except ConceptServeError as error:

@@ -72,7 +72,8 @@ class Explainer:
             top_k=question.top_k,
         )
 
-        probabilities = softmax(logits)
+        # Lists, since protobuf takes NumPy scalars by a slow path.
+        probabilities, scores = softmax(logits).tolist(), logits.tolist()
         reply = pb.PredictResponse(
             model=self._bundle.name,
             version=self._bundle.version,
@@ -86,7 +87,7 @@ class Explainer:
             )
         for index in ranking:
             reply.classes.add(
-                label=classes[index], probability=probabilities[index], logit=logits[index]
+                label=classes[index], probability=probabilities[index], logit=scores[index]
             )
         explanation = reply.explanation
         explanation.label = classes[label]

@@ -1,6 +1,7 @@
 """Table rows to raw feature vectors. Scaling and one-hot encoding happen inside the graph."""
 
 import math
+import unicodedata
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -17,7 +18,7 @@ _MAX_FLOAT32 = float(np.finfo(np.float32).max)
 
 def canonical(text: str) -> str:
     """The form in which column names, categories and labels are compared."""
-    return text.strip().casefold()
+    return unicodedata.normalize("NFKC", text).strip().casefold()
 
 
 def is_missing(value: object) -> bool:
@@ -93,9 +94,10 @@ class RowEncoder:
 
     def read_back(self, features: np.ndarray, index: int) -> float | str | None:
         """One feature in the table's own terms."""
+        value = features[index]
         if categories := self._columns[index].categories:
-            return None if features[index] == NO_CATEGORY else categories[int(features[index])]
-        return float(str(features[index]))  # the shortest decimal: 39.1, not 39.099998
+            return None if int(value) == NO_CATEGORY else categories[int(value)]
+        return float(str(value))  # the shortest decimal: 39.1, not 39.099998
 
     def _match_loosely(self, row: Mapping[str, object]) -> list[object]:
         loose = {canonical(name): value for name, value in row.items()}

@@ -36,6 +36,9 @@ def find_classes(source: Source) -> tuple[str, ...]:
             f"got {len(classes)} different values among {len(labels)} {where}; "
             f"expected classes, not ids or measurements{hint}"
         )
+    counts = Counter(map(canonical, labels))
+    if lone := [name for name in classes if counts[canonical(name)] == 1]:
+        progress.say(f"Only one example has the class {listed(lone)}. Is it misspelt?")
     if all(name.isdecimal() for name in classes):
         return tuple(sorted(classes, key=int))
     return tuple(sorted(classes))

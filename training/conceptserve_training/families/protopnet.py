@@ -48,6 +48,7 @@ from conceptserve_training.networks.backbones import (
 from conceptserve_training.recipe import Recipe
 
 _NEIGHBOURS = 6  # a prototype is pruned unless half of its nearest images are of its own class
+_SAME_PATCH = 0.15  # of the median distance between prototypes; a cosine of about 0.98
 _INITIAL_IMAGES = 2000  # enough to estimate a covariance
 
 
@@ -233,10 +234,8 @@ class ProtoPNet(Family):
         best, patches = self._best_matches(feed)
         labels, pushed = feed.labels("train"), torch.zeros_like(self.owners, dtype=torch.bool)
         for label in self.owners.unique():
-            slots, images = (
-                (self.owners == label).nonzero()[:, 0],
-                (labels == label).nonzero()[:, 0],
-            )
+            slots = (self.owners == label).nonzero()[:, 0]
+            images = (labels == label).nonzero()[:, 0]
             rows, columns = linear_sum_assignment(best[images][:, slots].cpu(), maximize=True)
             slots, images = slots[columns], images[rows]
             self.sources[slots] = torch.stack([images, patches[images, slots]], dim=1)
@@ -245,9 +244,12 @@ class ProtoPNet(Family):
         for slot, (image, patch) in enumerate(self.sources):
             x = feed.take("train", image[None])
             self.prototypes[slot] = self.embed(self.backbone.patches(x))[0, patch]
-        # Different images can hold the same patch: a blank corner, or a file that is there twice.
-        same = torch.cdist(self.prototypes.double(), self.prototypes.double()) < 1e-4
-        self._keep(~(same & self._owned_by(self.owners)).tril(-1).any(1))
+        # Prototypes that converged on one part now hold all but the same patch of different images.
+        distances = torch.cdist(self.prototypes.double(), self.prototypes.double())
+        same = distances.fill_diagonal_(0) <= _SAME_PATCH * distances.median()
+        first = (same & self._owned_by(self.owners)).int().argmax(1)
+        self.head = torch.zeros_like(self.head).index_add(1, first, self.head)
+        self._keep(first == torch.arange(len(first), device=first.device))
         return f"{len(self.owners)} prototypes"
 
     @torch.no_grad()
