@@ -12,6 +12,9 @@ import conceptserve_training
 from conceptserve import Client
 from servers import serving
 
+TABLE_MODELS = ["table", "tree", "linear"]
+IMAGE_MODELS = ["learned", "cosine", "paper", "cbm", "whitening", "lent", "pcn", "protonet"]
+
 
 @pytest.fixture(scope="session")
 def penguins_csv():
@@ -40,6 +43,21 @@ def digit_folders(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def digit_list(digit_folders):
+    """The same images in a CSV file, with concepts of the digit and of the drawing, and gaps."""
+    rows = [["path", "label", "split", "loop", "stroke", "ink"]]
+    for index, file in enumerate(sorted(digit_folders.glob("*/*/*.png"))):
+        label, split = file.parent.name, file.parts[-3]
+        stroke = ["round", "straight", "zigzag", "round"][int(label)] if index % 5 else ""
+        ink = "heavy" if np.asarray(Image.open(file)).mean() > 76 else "light"
+        path = file.relative_to(digit_folders.parent)
+        rows.append([path, label, split, int(label == "0"), stroke, ink])
+    with (digit_folders.parent / "digits.csv").open("w", newline="") as file:
+        csv.writer(file).writerows(rows)
+    return digit_folders.parent / "digits.csv"
+
+
+@pytest.fixture(scope="session")
 def digit_files(digit_folders):
     return sorted(digit_folders.glob("test/*/*.png"))[::6]
 
@@ -50,7 +68,7 @@ def workspace(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def models(workspace, penguins_csv, digit_folders):
+def models(workspace, penguins_csv, digit_folders, digit_list):
     """A directory with one model of each kind."""
     train = conceptserve_training.train
     where = {"out": workspace / "exported", "checkpoints": workspace / "checkpoints"}
@@ -60,17 +78,31 @@ def models(workspace, penguins_csv, digit_folders):
     train("protopnet", digit_folders, name="cosine", settings=short, **where)
     paper = short | {"similarity": "paper"}
     train("protopnet", digit_folders, name="paper", settings=paper, **where)
+    named = {"concepts": ["loop", "stroke", "ink"], "epochs": 5}
+    train("cbm", digit_list, name="cbm", settings=named, baseline=True, **where)
+    train("whitening", digit_list, name="whitening", settings=named, **where)
+    lender = where["checkpoints"] / "cbm-1.safetensors"
+    train("senn", digit_list, name="lent", concepts_from=lender, settings={"epochs": 10}, **where)
+    train("pcn", digit_folders, name="pcn", settings={"epochs": 20}, **where)
+    train("protonet", digit_folders, name="protonet", settings={"episodes": 100}, **where)
+    train("tree", penguins_csv, name="tree", label="species", settings={"epochs": 60}, **where)
+    train("linear", penguins_csv, name="linear", label="species", **where)
     return where["out"]
 
 
-@pytest.fixture(params=["table", "learned", "cosine", "paper"])
+@pytest.fixture(params=TABLE_MODELS + IMAGE_MODELS)
 def name(request):
     return request.param
 
 
 @pytest.fixture
 def inputs(name, penguin_rows, digit_files):
-    return penguin_rows[::25] if name == "table" else digit_files
+    return penguin_rows[::25] if name in TABLE_MODELS else digit_files
+
+
+@pytest.fixture
+def where(tmp_path):
+    return {"out": tmp_path / "exported", "checkpoints": tmp_path / "checkpoints"}
 
 
 @pytest.fixture

@@ -79,6 +79,17 @@ def test_the_picture_has_a_row_for_each_term(models, server, digit_files, tmp_pa
             assert (255, 212, 0) in {colour for _, colour in picture.getcolors(2**24)}  # the boxes
 
 
+def test_a_centroids_picture_shows_the_runner_up_too(models, digit_files, tmp_path):
+    run("predict", models / "protonet", digit_files[0], "--picture", tmp_path / "p.png", env=NO_GPU)
+    with Image.open(tmp_path / "p.png") as picture:
+        assert picture.height // 260 == 2
+
+
+def test_a_tree_prints_as_a_rule(models, penguin_rows):
+    lines = run("predict", models / "tree", json.dumps(penguin_rows[0]), env=NO_GPU).stdout
+    assert re.search(r"\n  if  \w+ (≤|>|is) .*\n  and \w+ (≤|>|is) ", lines)
+
+
 def test_failures_are_one_line(models, digit_files, tmp_path):
     for arguments, message in [
         (
@@ -88,9 +99,10 @@ def test_failures_are_one_line(models, digit_files, tmp_path):
         (["serve", tmp_path], "no models in"),
         (["predict", tmp_path, digit_files[0]], "is not a bundle"),
         (
-            ["predict", models / "learned", digit_files[0], "--picture", tmp_path / "p.png"],
-            "no patches",
+            ["predict", models / "table", "{}", "--picture", tmp_path / "p.png"],
+            "expected an image",
         ),
+        (["enroll", models / "pcn", "4", digit_files[0]], "is a pcn; train a protonet"),
         (["evaluate", models / "table", digit_files[0].parents[1]], "expects table data"),
         (["train", "senn", tmp_path, "--set", "epochs"], "expected KEY=VALUE"),
     ]:
@@ -99,7 +111,9 @@ def test_failures_are_one_line(models, digit_files, tmp_path):
         assert message in line
 
 
-@pytest.mark.parametrize("command", ["demo", "train", "export", "evaluate", "serve", "predict"])
+@pytest.mark.parametrize(
+    "command", ["demo", "train", "export", "enroll", "evaluate", "serve", "predict"]
+)
 def test_help_has_an_example(command):
     assert re.search(rf"Examples?:\s+conceptserve {command}", run(command, "--help").stdout)
 

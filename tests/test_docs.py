@@ -1,10 +1,12 @@
 """The manual says what the code does."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 
+from conceptserve import Client
 from conceptserve.cli.demo import demo_directory
 from conceptserve.server.metrics import Metrics
 from conceptserve_training.families import FAMILIES
@@ -22,9 +24,24 @@ def test_the_python_example_runs_against_the_demo_models(capsys):
     assert len(terms) == 3
 
 
+def test_the_example_of_a_family_passes_its_checks_and_is_served(
+    penguins_csv, penguin_rows, tmp_path, monkeypatch
+):
+    example = re.search(r"```python\n(.*?)```", (DOCS / "own-family.md").read_text(), re.DOTALL)[1]
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(penguins_csv, "penguins.csv")
+    exec(example, {"__name__": "example"})
+    with serving(tmp_path / "exported") as server, Client(server.grpc) as client:
+        prediction = client.predict("penguins", penguin_rows[0], top_k=99)
+    assert prediction.label == "Adelie"
+    assert ("bill_length_mm", "39.1") in [
+        (term.concept_name, term.value) for term in prediction.explanation.terms
+    ]
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_setting_is_documented(family):
-    text = (DOCS / "training.md").read_text() + (DOCS / "families.md").read_text()
+    text = (DOCS / "training.md").read_text() + (DOCS / "families" / f"{family}.md").read_text()
     assert [
         key for key in FAMILIES[family].recipe_type.model_fields if f"`{key}`" not in text
     ] == []

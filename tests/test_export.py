@@ -18,7 +18,7 @@ from conceptserve_training.families.protopnet import ProtoPNet
 
 
 class Linear(Family):
-    name = "linear"
+    name = "own"
 
     def __init__(self, task, recipe):
         super().__init__(task, recipe)
@@ -43,20 +43,15 @@ class HidesATerm(Linear):
 
 
 class Diverges(Linear):
-    def losses(self, x, labels):
-        return {"classification": self(x).sum() * torch.nan}
-
-
-@pytest.fixture
-def where(tmp_path):
-    return {"out": tmp_path / "exported", "checkpoints": tmp_path / "checkpoints"}
+    def losses(self, batch):
+        return {"classification": self(batch.x).sum() * torch.nan}
 
 
 def test_every_model_learns_and_reports_what_its_onnx_file_scores(models, name, digit_folders):
     metrics = open_bundle(models / name).manifest.metrics
     assert metrics["test_accuracy"] > 0.9
     assert metrics["test_probe_accuracy"] > 0.9
-    if name != "table":
+    if open_bundle(models / name).manifest.input.kind == "image":
         result = evaluate(models / name, digit_folders, None, "cpu")
         assert (result.split, result.scores.accuracy) == ("test", metrics["test_accuracy"])
 
@@ -146,6 +141,24 @@ def test_a_checkpoint_exports_the_same_model_without_training_data_in_it(
         }
 
 
+@pytest.mark.parametrize("model", ["lent", "whitening", "protonet", "tree"])
+def test_a_checkpoint_restores_what_training_reshaped(models, workspace, tmp_path, model):
+    again = export(workspace / "checkpoints" / f"{model}-1.safetensors", out=tmp_path)
+    first, second = (open_bundle(path) for path in (models / model, again))
+    assert second.manifest.concepts == first.manifest.concepts
+    np.testing.assert_array_equal(second.replay()["logits"], first.replay()["logits"])
+
+
+def test_the_baseline_is_reported_and_leaves_the_model_as_it_was(where, penguins_csv):
+    options = {"label": "species", "settings": {"epochs": 10}, **where}
+    plain, compared = (
+        open_bundle(train("senn", penguins_csv, baseline=flag, **options)) for flag in (False, True)
+    )
+    np.testing.assert_array_equal(plain.replay()["logits"], compared.replay()["logits"])
+    assert "test_baseline_accuracy" not in plain.manifest.metrics
+    assert compared.manifest.metrics["test_baseline_accuracy"] > 0.9
+
+
 def test_a_checkpoint_needs_the_data_it_was_trained_on(models, workspace, digit_folders, tmp_path):
     changed = shutil.copytree(digit_folders, tmp_path / "digits")
     next(changed.glob("train/0/*")).unlink()
@@ -181,7 +194,13 @@ def test_test_labels_have_no_effect_on_the_model(where, penguin_rows, tmp_path):
 @pytest.mark.parametrize(
     ("family", "options", "message"),
     [
-        ("protopnet", {}, "protopnet can't learn from table data; use 'senn'"),
+        ("protopnet", {}, "can't learn from table data. .* suits 'linear', 'senn', 'tree'$"),
+        ("cbm", {}, "cbm needs concept labels: .*'island'.* suits 'linear', 'senn', 'tree'$"),
+        ("tree", {"settings": {"concepts": ["sex"]}}, "takes no concept .* suits 'cbm', 'senn'$"),
+        ("linear", {"concepts_from": "x"}, "can't take its concepts .* suits 'senn'$"),
+        ("cbm", {"settings": {"concepts": ["sexe"]}}, "concepts: got 'sexe'; .*'sex'"),
+        ("cbm", {"settings": {"concepts": ["sex"], "backbone": "resnet18"}}, "data is a table"),
+        ("senn", {"recipe": "wbcat"}, "recipe: got 'wbcat'; .*'wbcatt'"),
         ("sen", {}, "family: got 'sen'"),
         ("senn", {"label": "specie"}, "no label column 'specie'"),
         ("senn", {"name": "../up"}, "name: got '../up'"),

@@ -111,9 +111,10 @@ def test_pruning_drops_a_prototype_that_stands_for_another_class(prepare):
 
 def test_cluster_and_separation_are_distances_to_the_nearest_prototypes(prepare):
     model, feed = prepare(ProtoPNet, ProtoPNetRecipe(similarity="paper", prototypes_per_class=2))
-    x, label = feed.take("train", torch.tensor([0])), feed.labels("train")[:1]
+    batch = feed.batch(torch.tensor([0]))
+    x, label = batch.x, batch.labels
     squared = torch.cdist(model.embed(model.backbone.patches(x))[0], model.prototypes).square()
-    losses = model.losses(x, label)
+    losses = model.losses(batch)
     torch.testing.assert_close(losses["cluster"], squared[:, model.owners == label].min())
     torch.testing.assert_close(losses["separation"], squared[:, model.owners != label].min())
 

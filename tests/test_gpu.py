@@ -1,4 +1,4 @@
-"""Run with `pytest -m gpu`. These use the demo bundles, so they need neither torch nor data."""
+"""Run with `pytest -m gpu`. With `-k demo` they need neither torch nor data."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +11,7 @@ from conceptserve.bundle.reading import open_bundle
 from conceptserve.cli.demo import demo_directory
 from conceptserve.inputs.images import encode_image, image_from_pixels
 from conceptserve.runtime import devices, sessions
+from conftest import IMAGE_MODELS, TABLE_MODELS
 from servers import metric, serving
 
 pytestmark = pytest.mark.gpu
@@ -25,9 +26,11 @@ def _gpu():
         pytest.skip(str(error))
 
 
-@pytest.fixture(params=["penguins", "fashion"])
+@pytest.fixture(params=["demo-penguins", "demo-fashion", *TABLE_MODELS, *IMAGE_MODELS])
 def bundle(request):
-    return open_bundle(demo_directory() / request.param)
+    if request.param.startswith("demo-"):
+        return open_bundle(demo_directory() / request.param.removeprefix("demo-"))
+    return open_bundle(request.getfixturevalue("models") / request.param)
 
 
 @pytest.fixture

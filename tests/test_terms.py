@@ -29,6 +29,16 @@ def test_zero_terms_are_never_listed(outputs):
     assert decompose(*outputs, label=0, against=None, top_k=99).concept_ids == [1, 3, 0]
 
 
+def test_what_is_always_shown_comes_in_addition_and_leaves_the_remainder(outputs):
+    parts = decompose(*outputs, label=0, against=None, top_k=1, always=[0, 1, 2])
+    assert (parts.concept_ids, parts.remainder) == ([1, 0, 2], -1)
+
+
+def test_a_path_keeps_its_order_and_its_zero_terms_and_is_never_cut(outputs):
+    parts = decompose(*outputs, label=0, against=1, top_k=1, path=True)
+    assert (parts.concept_ids, parts.contributions, parts.remainder) == ([0, 1, 3], [0, -8, 3], 0)
+
+
 def test_a_margin_subtracts_relevances_and_biases(outputs):
     parts = decompose(*outputs, label=0, against=1, top_k=99)
     assert (parts.concept_ids, parts.relevances) == ([1, 3], [-4, -0.75])

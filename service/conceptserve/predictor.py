@@ -7,6 +7,7 @@ import numpy as np
 from conceptserve.bundle.manifest import (
     ACTIVATIONS,
     BIAS,
+    EXEMPLAR_DISTANCES,
     LOGITS,
     MODEL_FILE,
     PATCH_SIMILARITIES,
@@ -53,6 +54,8 @@ class Predictor:
         self._varying = [name for name in (LOGITS, ACTIVATIONS, RELEVANCES) if name not in constant]
         if manifest.patch_grid:
             self._varying.append(PEAK_PATCHES)
+        if manifest.has_exemplar_distances:
+            self._varying.append(EXEMPLAR_DISTANCES)
         try:
             model = bundle.path / MODEL_FILE
             self._session = open_session(model, spec, device, self.max_batch, threads)

@@ -40,6 +40,7 @@ class Term:
     contribution: float
     box: Box | None
     similarity_map: SimilarityMap | None
+    nearest_exemplar: int | None  # an index into the concept's exemplars
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +54,7 @@ class Explanation:
     terms: tuple[Term, ...]
     remainder: float
     tolerance: float
+    is_rule: bool  # whether the terms are the conditions on a path through a tree, in order
 
     def verify(self) -> None:
         """Raises SumMismatchError unless it adds up. Every result has already passed this."""

@@ -84,6 +84,7 @@ def prediction(reply: pb.PredictResponse) -> results.Prediction:
         terms=tuple(_term(term) for term in sent.terms),
         remainder=sent.remainder,
         tolerance=sent.tolerance,
+        is_rule=sent.is_rule,
     )
     explanation.verify()
     return results.Prediction(
@@ -164,6 +165,7 @@ def _term(term: pb.Term) -> results.Term:
         contribution=term.contribution,
         box=_box(term.box) if term.HasField("box") else None,
         similarity_map=_map(term.similarity_map) if term.HasField("similarity_map") else None,
+        nearest_exemplar=term.nearest_exemplar if term.HasField("nearest_exemplar") else None,
     )
 
 

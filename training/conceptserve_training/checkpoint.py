@@ -3,12 +3,13 @@
 import uuid
 from pathlib import Path
 
-from pydantic import JsonValue, ValidationError
+from pydantic import Field, JsonValue, ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 
 from conceptserve.bundle.manifest import InputSpec, Record
 from conceptserve.errors import InvalidInputError
+from conceptserve_training.data.concepts import Vocabulary
 from conceptserve_training.family import Family
 
 FORMAT_VERSION = 1
@@ -25,6 +26,12 @@ class Checkpoint(Record):
     label_column: str | None
     data: str  # where the data was
     data_sha256: str
+    examples: int  # in the training split
+    vocabulary: Vocabulary | None = None
+    concept_model: "Checkpoint | None" = None  # its weights are among this model's
+    baseline: dict[str, float] = Field(
+        default_factory=dict
+    )  # the black box's accuracy, by metric name
 
 
 def write_checkpoint(folder: Path, checkpoint: Checkpoint, model: Family) -> Path:

@@ -7,14 +7,19 @@ from pathlib import Path
 import numpy as np
 
 from conceptserve.bundle.manifest import LOGITS
-from conceptserve.bundle.reading import open_bundle
+from conceptserve.bundle.reading import Bundle, open_bundle
 from conceptserve.errors import InvalidInputError, listed
+from conceptserve.inputs.rows import canonical
 from conceptserve.predictor import Predictor
 from conceptserve.runtime.devices import DeviceChoice, on_device
 from conceptserve.runtime.sessions import Outputs
 from conceptserve_training import progress
+from conceptserve_training.centroids import embed, require_centroids
 from conceptserve_training.data.encoding import Encoded, encode
+from conceptserve_training.data.examples import Example
+from conceptserve_training.data.profiling import spellings
 from conceptserve_training.data.sources import read_source
+from conceptserve_training.few_shot import FewShotScores, episode_accuracies, usable_classes
 
 _CALIBRATION_BINS = 10
 
@@ -32,12 +37,45 @@ class Evaluation:
     model: str
     version: int
     split: str
-    scores: Scores
+    scores: Scores | FewShotScores
 
 
 def evaluate(bundle: Path, data: Path, split: str | None, device: DeviceChoice) -> Evaluation:
     """On the named split; by default the test split, or all examples if the data marks none."""
     opened = open_bundle(bundle)
+    split, examples = _read_split(opened, data, split)
+    encoded = encode(examples, opened.manifest.input, opened.manifest.classes)
+    predictor = on_device(device, lambda chosen: Predictor(opened, chosen))
+    scores = score(predictor.compute, predictor.max_batch, encoded, f"evaluate: {split}")
+    return Evaluation(opened.name, opened.version, split, scores)
+
+
+def evaluate_few_shot(
+    bundle: Path, data: Path, split: str | None, device: DeviceChoice, ways: int, shots: int
+) -> Evaluation:
+    """In random episodes among the data's own classes, as if each were enrolled."""
+    opened = open_bundle(bundle)
+    require_centroids(opened, "--ways")
+    split, examples = _read_split(opened, data, split)
+    names = spellings(example.label for example in examples)
+    encoded = encode(examples, opened.manifest.input, sorted(names))
+    classes = usable_classes(encoded.labels, ways, shots)
+    embeddings = on_device(device, lambda chosen: embed(opened, encoded.inputs, chosen))
+    accuracies = episode_accuracies(embeddings, classes, ways, shots)
+    known = set(map(canonical, opened.manifest.classes))
+    scores = FewShotScores(
+        ways=ways,
+        shots=shots,
+        episodes=len(accuracies),
+        classes=len(classes),
+        known_classes=sum(canonical(examples[members[0]].label) in known for members in classes),
+        accuracy=float(accuracies.mean()),
+        interval=float(1.96 * accuracies.std() / len(accuracies) ** 0.5),
+    )
+    return Evaluation(opened.name, opened.version, split, scores)
+
+
+def _read_split(opened: Bundle, data: Path, split: str | None) -> tuple[str, list[Example]]:
     manifest = opened.manifest
     source = read_source(data, manifest.label_column)
     if source.kind != manifest.input.kind:
@@ -51,10 +89,7 @@ def evaluate(bundle: Path, data: Path, split: str | None, device: DeviceChoice) 
         raise InvalidInputError(
             f"--split: got {split!r}; expected one that {data} marks: {listed([*present, 'all'])}"
         )
-    encoded = encode(examples, manifest.input, manifest.classes)
-    predictor = on_device(device, lambda chosen: Predictor(opened, chosen))
-    scores = score(predictor.compute, predictor.max_batch, encoded, f"evaluate: {split}")
-    return Evaluation(opened.name, opened.version, split, scores)
+    return split, examples
 
 
 def score(

@@ -1,15 +1,27 @@
 """Turning a model's groundings into exemplars that stand on their own, without the data set."""
 
+from dataclasses import dataclass
+
+import numpy as np
 from PIL import Image
 
 from conceptserve.bundle.manifest import ExemplarSpec, InputSpec, PatchGrid, TableSpec
 from conceptserve.inputs.images import encode_image, image_from_pixels
 from conceptserve.inputs.rows import RowEncoder
 from conceptserve_training.data.encoding import Encoded, open_example
-from conceptserve_training.family import Grounding
 
 _LONGEST_SIDE = 320
 _LOSSLESS_UP_TO = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grounding:
+    """An input that shows a concept: a training example's index, or a synthetic raw input."""
+
+    example: int | None = None
+    synthetic: np.ndarray | None = None
+    activation: float
+    patch: int | None = None  # an index into h × w
 
 
 class ExemplarStore:
@@ -31,7 +43,7 @@ class ExemplarStore:
         if index is None:
             assert grounding.synthetic is not None
             name = f"synthetic-{len(self.images)}.png"
-            self.images[name] = encode_image(image_from_pixels(grounding.synthetic.cpu().numpy()))
+            self.images[name] = encode_image(image_from_pixels(grounding.synthetic))
             return ExemplarSpec(image=name, activation=activation, synthetic=True)
 
         exemplar = ExemplarSpec(
@@ -59,7 +71,8 @@ class ExemplarStore:
     def _store(self, index: int, sha256: str) -> tuple[str, tuple[int, int]]:
         image, _ = open_example(self._train.examples[index], at_least=_LONGEST_SIDE)
         image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE), Image.Resampling.LANCZOS)
-        image_format = "PNG" if max(image.size) <= _LOSSLESS_UP_TO else "JPEG"
+        is_drawing = image.getcolors(maxcolors=16) is not None
+        image_format = "PNG" if is_drawing or max(image.size) <= _LOSSLESS_UP_TO else "JPEG"
         name = f"{sha256[:16]}.{image_format.lower()}"
         self.images[name] = encode_image(image, image_format)
         return name, image.size

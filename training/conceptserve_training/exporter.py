@@ -9,10 +9,12 @@ import onnxruntime
 
 from conceptserve.bundle.manifest import (
     ACTIVATIONS,
+    EXEMPLAR_DISTANCES,
     LOGITS,
     MODEL_FILE,
     PATCH_SIMILARITIES,
     RELEVANCES,
+    REPLAY_FILE,
     ImageSpec,
     InputSpec,
     Manifest,
@@ -24,6 +26,7 @@ from conceptserve.bundle.writing import draft_bundle
 from conceptserve.predictor import Predictor
 from conceptserve.runtime.sessions import Session, open_session
 from conceptserve_training import progress
+from conceptserve_training.checkpoint import Checkpoint
 from conceptserve_training.data.feed import Feed
 from conceptserve_training.data.splits import Dataset
 from conceptserve_training.evaluation import score
@@ -38,14 +41,14 @@ _LIBRARIES = ("conceptserve", "numpy", "onnx", "pillow", "timm", "torch", "torch
 
 
 def export_bundle(
-    model: Family, feed: Feed, folder: Path, label_column: str | None, exemplars: bool
+    model: Family, feed: Feed, folder: Path, checkpoint: Checkpoint, exemplars: bool
 ) -> Path:
     """Writes the next version under `folder`, or raises and writes nothing."""
     dataset, spec = feed.dataset, feed.dataset.spec
     train, val = dataset.splits["train"], dataset.splits["val"]
     model.eval().requires_grad_(False)
     groundings = model.ground(feed)
-    metrics = model.diagnose(feed)
+    metrics = model.diagnose(feed) | checkpoint.baseline
     metrics |= {f"{split}_probe_accuracy": a for split, a in probe_accuracy(model, feed).items()}
 
     graph = ServedGraph(model.cpu())
@@ -81,16 +84,21 @@ def export_bundle(
             if store.images:
                 draft.write_exemplars(store.images)
         answers = {name: expected[name] for name in (LOGITS, ACTIVATIONS)}
-        draft.write_replay({spec.tensor_name: replayed} | answers)
+        draft.write_arrays(REPLAY_FILE, {spec.tensor_name: replayed} | answers)
+        for file, arrays in model.attachments().items():
+            draft.write_arrays(file, arrays)
         manifest = Manifest(
             name=folder.name,
             family=model.name,
             input=spec,
-            label_column=label_column,
+            label_column=checkpoint.label_column,
             classes=dataset.classes,
             concepts=tuple(concepts),
             fixed_relevances=len(expected[RELEVANCES]) == 1,
+            term_order=model.term_order,
+            always_shown=model.always_shown,
             patch_grid=grid,
+            has_exemplar_distances=EXEMPLAR_DISTANCES in expected,
             metrics=dict(sorted(metrics.items())),
             provenance=_provenance(model, dataset),
         )

@@ -5,16 +5,19 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from conceptserve.bundle.manifest import ConceptSpec, ImageSpec, InputSpec, TableSpec
-from conceptserve_training.data.feed import Feed
+from conceptserve.bundle.manifest import ConceptSpec, InputSpec, TableSpec, TermOrder
+from conceptserve_training.data.concepts import Vocabulary
+from conceptserve_training.data.feed import Batch, Feed
+from conceptserve_training.exemplars import Grounding
 from conceptserve_training.networks.scaling import PixelScaling, TableScaling
-from conceptserve_training.recipe import Recipe
+from conceptserve_training.networks.trunks import Trunk, create_trunk
+from conceptserve_training.recipe import DescentRecipe, Recipe
 
-SMALL_IMAGE = 64  # the longest side that a network from scratch is given by default
 EXEMPLARS_PER_CONCEPT = 3
 
 
@@ -26,6 +29,23 @@ class Evidence:
     relevances: Tensor  # (N or 1) × classes × concepts; 1 when they are fixed
     bias: Tensor  # classes
     patch_similarities: Tensor | None = None  # N × concepts × h × w; activations are their maxima
+    embedding: Tensor | None = None  # N × depth, where the concepts are centroids in that space
+    exemplar_distances: Tensor | None = None  # N × concepts × exemplars, in `ground`'s order
+
+    @classmethod
+    def from_head(
+        cls, scores: Tensor, weights: Tensor, bias: Tensor, typical: Tensor
+    ) -> "Evidence":
+        """A linear head's probabilities, from terms that are zero for a `typical` score.
+
+        What every class would share is taken out too.
+        """
+        bias = bias + weights @ typical
+        return cls(
+            activations=scores - typical,
+            relevances=(weights - weights.mean(0))[None],
+            bias=bias - bias.mean(),
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +61,9 @@ class Stage:
     batch_size: int = 64
     weight_decay: float = 0.0
     keep_best: bool = False  # end with the epoch that did best on the validation set
+    draw: Callable[[], Tensor] | None = None  # picks each batch's indices, instead of a shuffle
+    # The validation accuracy and loss, for a stage that trains only a part of the model.
+    validate: Callable[[Feed], tuple[float, float]] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,16 +73,21 @@ class Task:
     spec: InputSpec
     classes: tuple[str, ...]
     examples: int  # in the training split
+    vocabulary: Vocabulary | None = None  # for a family that needs concept labels
+    concept_model: "Family | None" = None  # a trained model whose concepts to use
 
 
-@dataclass(frozen=True, kw_only=True)
-class Grounding:
-    """An input that shows a concept: a training example's index, or a synthetic raw input."""
-
-    example: int | None = None
-    synthetic: Tensor | None = None
-    activation: float
-    patch: int | None = None  # an index into h × w
+def strongest(activations: Tensor, rank: Tensor) -> list[list[Grounding]]:
+    """From examples × concepts, each concept's examples of highest `rank` above −∞."""
+    top = rank.topk(min(EXEMPLARS_PER_CONCEPT, len(rank)), dim=0).indices.T.tolist()
+    return [
+        [
+            Grounding(example=i, activation=float(activations[i, concept]))
+            for i in examples
+            if rank[i, concept] > -torch.inf
+        ]
+        for concept, examples in enumerate(top)
+    ]
 
 
 class Family(nn.Module, ABC):
@@ -71,7 +99,11 @@ class Family(nn.Module, ABC):
 
     name: ClassVar[str]
     input_kinds: ClassVar[tuple[str, ...]] = ("image", "table")
+    needs_concept_labels: ClassVar[bool] = False
+    takes_concept_model: ClassVar[bool] = False
     recipe_type: ClassVar[type[Recipe]] = Recipe
+    term_order: ClassVar[TermOrder] = "contribution"
+    always_shown: ClassVar[tuple[str, ...]] = ()  # groups of concepts
 
     temperature: Tensor
     caches_features = False  # whether `encode` is costly enough to keep its results
@@ -85,14 +117,6 @@ class Family(nn.Module, ABC):
             TableScaling(task.spec) if isinstance(task.spec, TableSpec) else PixelScaling()
         )
         self.register_buffer("temperature", torch.ones(()))
-
-    @classmethod
-    def image_spec(cls, recipe: Recipe, typical: ImageSpec) -> ImageSpec:
-        """The size at which to see images whose own size is about `typical`."""
-        if recipe.image_size is None and max(typical.height, typical.width) <= SMALL_IMAGE:
-            return typical
-        side = recipe.image_size or SMALL_IMAGE
-        return ImageSpec(height=side, width=side, channels=typical.channels)
 
     def load_pretrained(self) -> None:
         """Fetches any weights that training starts from. Not called on a checkpoint."""
@@ -110,9 +134,9 @@ class Family(nn.Module, ABC):
     def stages(self) -> Sequence[Stage]:
         """The steps of training, in order. Provisional."""
 
-    def losses(self, x: Tensor, labels: Tensor) -> dict[str, Tensor]:
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
         """Scalars by name, which each stage weights. Provisional."""
-        return {"classification": F.cross_entropy(self.logits(self.evidence(x)), labels)}
+        return {"classification": F.cross_entropy(self(batch.x), batch.labels)}
 
     def describe_concepts(self, count: int) -> list[ConceptSpec]:
         return [ConceptSpec(name=f"concept {index}") for index in range(count)]
@@ -120,11 +144,7 @@ class Family(nn.Module, ABC):
     def ground(self, feed: Feed) -> list[list[Grounding]]:
         """For each concept, the training examples that activate it most."""
         activations = feed.collect("train", lambda x: self.evidence(x).activations)
-        top = activations.topk(min(EXEMPLARS_PER_CONCEPT, len(activations)), dim=0)
-        return [
-            [Grounding(example=i, activation=a) for a, i in zip(values, indices, strict=True)]
-            for values, indices in zip(top.values.T.tolist(), top.indices.T.tolist(), strict=True)
-        ]
+        return strongest(activations, rank=activations)
 
     def probe_features(self, x: Tensor) -> Tensor:
         """What the concepts are computed from, N × features, for the linear probe."""
@@ -132,6 +152,14 @@ class Family(nn.Module, ABC):
 
     def diagnose(self, feed: Feed) -> dict[str, float]:
         """Figures of the family's own, for the manifest's metrics."""
+        return {}
+
+    def new_trunk(self) -> Trunk:
+        """An untrained network like the one beneath the concepts, to build a black box on."""
+        return create_trunk(self.task.spec, self.recipe)
+
+    def attachments(self) -> dict[str, dict[str, np.ndarray]]:
+        """Arrays for the bundle, by file name, that commands other than the server need."""
         return {}
 
     def calibrated(self, evidence: Evidence) -> Evidence:
@@ -153,3 +181,37 @@ class Family(nn.Module, ABC):
     def forward(self, x: Tensor) -> Tensor:
         """Logits before calibration."""
         return self.logits(self.evidence(x))
+
+
+class TrunkFamily(Family):
+    """A family whose concepts are computed from one vector of features."""
+
+    def __init__(self, task: Task, recipe: Recipe, trunk: Trunk | None = None) -> None:
+        super().__init__(task, recipe)
+        self.trunk = self.new_trunk() if trunk is None else trunk
+        self.caches_features = self.trunk.frozen_is_costly
+
+    def load_pretrained(self) -> None:
+        self.trunk.load_pretrained()
+
+    def encode(self, raw: Tensor) -> Tensor:
+        return self.trunk.frozen(raw)
+
+    def probe_features(self, x: Tensor) -> Tensor:
+        features: Tensor = self.trunk(x)
+        return features
+
+    def descent(
+        self, name: str, recipe: DescentRecipe, parts: Sequence[str], **losses: float
+    ) -> Stage:
+        """Trains the trunk and these `parts`, and keeps the best epoch."""
+        rates = {f"trunk.{part}": r for part, r in self.trunk.rates(recipe.learning_rate).items()}
+        return Stage(
+            name=name,
+            epochs=recipe.epochs_for(self.task.examples, self.trunk.usual_steps),
+            learning_rates=rates | dict.fromkeys(parts, recipe.learning_rate),
+            loss_weights=losses,
+            batch_size=recipe.batch_size,
+            weight_decay=recipe.weight_decay,
+            keep_best=True,
+        )

@@ -35,6 +35,10 @@ class ServedGraph(nn.Module):
             outputs[manifest.PATCH_SIMILARITIES] = maps
             # With this, boxes don't need the maps copied from a GPU.
             outputs[manifest.PEAK_PATCHES] = maps.flatten(2).argmax(2)
+        if evidence.embedding is not None:
+            outputs[manifest.EMBEDDING] = evidence.embedding
+        if evidence.exemplar_distances is not None:
+            outputs[manifest.EXEMPLAR_DISTANCES] = evidence.exemplar_distances
         return outputs
 
     @torch.no_grad()

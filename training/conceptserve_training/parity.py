@@ -61,10 +61,11 @@ def _compare(name: str, expected: Outputs, actual: Outputs, batch_size: int) -> 
 
 def _check_sums(outputs: Outputs) -> None:
     """The server's check, for every class at once."""
-    terms = outputs[RELEVANCES].astype(np.float64) * outputs[ACTIVATIONS][:, None]
-    gaps = np.abs(outputs[BIAS] + terms.sum(2) - outputs[LOGITS])
-    sizes = np.abs(outputs[BIAS]) + np.abs(terms).sum(2)
-    if not (gaps <= rounding_bound(sizes, terms.shape[2])).all():
+    relevances = outputs[RELEVANCES].astype(np.float64)
+    activations = outputs[ACTIVATIONS].astype(np.float64)[:, :, None]
+    gaps = np.abs(outputs[BIAS] + (relevances @ activations)[..., 0] - outputs[LOGITS])
+    sizes = np.abs(outputs[BIAS]) + (np.abs(relevances) @ np.abs(activations))[..., 0]
+    if not (gaps <= rounding_bound(sizes, relevances.shape[2])).all():
         raise _refusal(f"the terms miss the logit by {gaps.max():.3g}")
 
 

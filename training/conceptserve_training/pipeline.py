@@ -6,25 +6,25 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-import torch
-
-from conceptserve.bundle.manifest import NAME_PATTERN, ImageSpec, InputSpec, TableSpec
+from conceptserve.bundle.manifest import NAME_PATTERN
 from conceptserve.errors import InvalidInputError, listed, quoted
 from conceptserve_training import progress
+from conceptserve_training.baseline import baseline_metrics
 from conceptserve_training.checkpoint import (
     Checkpoint,
     load_weights,
     read_checkpoint,
     write_checkpoint,
 )
-from conceptserve_training.data.examples import Source
 from conceptserve_training.data.feed import Feed
-from conceptserve_training.data.profiling import find_classes, profile_images, profile_table
 from conceptserve_training.data.sources import read_source
-from conceptserve_training.data.splits import Dataset, encode_splits, split_examples
+from conceptserve_training.data.splits import encode_splits, split_examples
 from conceptserve_training.exporter import export_bundle
 from conceptserve_training.families import FAMILIES
+from conceptserve_training.families.cbm import Cbm
 from conceptserve_training.family import Family, Task
+from conceptserve_training.preparation import prepare, require_suitable
+from conceptserve_training.recipe import Recipe, read_settings
 from conceptserve_training.trainer import fit
 
 StrPath = str | os.PathLike[str]
@@ -36,45 +36,44 @@ def train(
     *,
     name: str | None = None,
     label: str | None = None,
+    class_concepts: StrPath | None = None,
+    concepts_from: StrPath | None = None,
     recipe: StrPath | None = None,
     settings: Mapping[str, object] | None = None,
+    baseline: bool = False,
     out: StrPath = "exported",
     checkpoints: StrPath = "checkpoints",
     exemplars: bool = True,
 ) -> Path:
     """Trains, calibrates, evaluates and exports a model. Returns the new bundle's path.
 
-    `settings` override the TOML file `recipe`. With `exemplars=False` the bundle holds no training
-    examples. The checkpoint is written first, so an export that fails loses no training.
+    `settings` override `recipe`, a TOML file or a built-in one's name. `class_concepts` is a CSV
+    file of concept labels by class, and `concepts_from` a cbm's checkpoint. `baseline` also trains
+    a black box. With `exemplars=False` the bundle holds no training examples. The checkpoint is
+    written first, so an export that fails loses no training.
     """
     family_type = _find_family(family)
-    options = family_type.recipe_type.from_settings(recipe, settings or {})
+    settings = (read_settings(Path(recipe)) if recipe else {}) | dict(settings or {})
     data = Path(data).resolve()
     name = _checked_name(_name_after(data) if name is None else name)
     source = read_source(data, label)
-    if source.kind not in family_type.input_kinds:
-        able = [other for other in FAMILIES if source.kind in FAMILIES[other].input_kinds]
-        raise InvalidInputError(
-            f"{family_type.name} can't learn from {source.kind} data; use {listed(able)}"
-        )
+    columns = bool(settings.get("concepts"))
+    require_suitable(family_type, source, columns, bool(class_concepts), bool(concepts_from))
+    options = family_type.recipe_type.from_settings(settings)
     if label and not source.label_column:
         raise InvalidInputError(
             f"label: got {quoted(label)}, but {data} has no columns; leave it out"
         )
 
-    classes, splits = find_classes(source), split_examples(source, options)
-    spec: InputSpec
-    if source.kind == "table":
-        spec = profile_table(splits["train"])
-    else:
-        spec = family_type.image_spec(options, profile_images(splits["train"]))
-    torch.manual_seed(options.seed)
-    model = family_type(Task(spec=spec, classes=classes, examples=len(splits["train"])), options)
-    dataset = encode_splits(splits, spec, classes)
-    _describe(source, dataset)
+    lender = _load_concept_model(Path(concepts_from), options) if concepts_from else None
+    by_class = Path(class_concepts) if class_concepts else None
+    model, dataset = prepare(family_type, options, source, by_class, lender)
+    task = model.task
     for folder in (out, checkpoints):
         _require_writable(Path(folder))
 
+    # First, so that nothing stands between a trained model and its checkpoint.
+    black_box = baseline_metrics(model, dataset) if baseline else {}
     model.load_pretrained()
     feed = Feed(model, dataset, options)
     fit(model, feed)
@@ -83,14 +82,18 @@ def train(
         name=name,
         family=model.name,
         recipe=options.model_dump(mode="json"),
-        input=spec,
-        classes=classes,
+        input=task.spec,
+        classes=task.classes,
         label_column=source.label_column,
         data=str(data),
         data_sha256=dataset.sha256(),
+        examples=task.examples,
+        vocabulary=task.vocabulary,
+        concept_model=read_checkpoint(Path(concepts_from)) if concepts_from else None,
+        baseline=black_box,
     )
     progress.say(f"Saved {write_checkpoint(Path(checkpoints), checkpoint, model)}")
-    return export_bundle(model, feed, Path(out, name), source.label_column, exemplars)
+    return export_bundle(model, feed, Path(out, name), checkpoint, exemplars)
 
 
 def export(
@@ -109,24 +112,53 @@ def export(
     """
     stored = read_checkpoint(Path(checkpoint))
     name = _checked_name(stored.name if name is None else name)
-    family_type = _find_family(family or stored.family)
-    options = family_type.recipe_type.from_settings(None, stored.recipe)
+    model = _rebuild(stored, family)
     if data is None and not Path(stored.data).exists():
         raise InvalidInputError(f"the training data is no longer at {stored.data}; pass --data")
     source = read_source(Path(data or stored.data), stored.label_column)
     dataset = None
     if source.kind == stored.input.kind:
-        dataset = encode_splits(split_examples(source, options), stored.input, stored.classes)
+        splits = split_examples(source, model.recipe)
+        dataset = encode_splits(splits, stored.input, stored.classes, stored.vocabulary)
     if dataset is None or dataset.sha256() != stored.data_sha256:
         raise InvalidInputError(
             f"{data or stored.data} is not the data that {checkpoint} was trained on; "
             "pass the original with --data, or train again"
         )
-    task = Task(spec=stored.input, classes=stored.classes, examples=len(dataset.splits["train"]))
-    model = family_type(task, options)
     load_weights(Path(checkpoint), model)
-    feed = Feed(model, dataset, options)
-    return export_bundle(model, feed, Path(out, name), stored.label_column, exemplars)
+    feed = Feed(model, dataset, model.recipe)
+    return export_bundle(model, feed, Path(out, name), stored, exemplars)
+
+
+def _rebuild(stored: Checkpoint, family: type[Family] | None = None) -> Family:
+    """The model that a checkpoint describes, without its weights."""
+    family_type = _find_family(family or stored.family)
+    task = Task(
+        spec=stored.input,
+        classes=stored.classes,
+        examples=stored.examples,
+        vocabulary=stored.vocabulary,
+        concept_model=_rebuild(stored.concept_model) if stored.concept_model else None,
+    )
+    return family_type(task, family_type.recipe_type.from_settings(stored.recipe))
+
+
+def _load_concept_model(path: Path, recipe: Recipe) -> Family:
+    stored = read_checkpoint(path)
+    if stored.family != Cbm.name:
+        raise InvalidInputError(
+            f"--concepts-from: {path} holds a {stored.family}; expected a cbm's checkpoint"
+        )
+    splitting = {"seed", "val_fraction", "test_fraction"}
+    theirs = {key: stored.recipe[key] for key in sorted(splitting)}
+    if theirs != recipe.model_dump(include=splitting):
+        progress.say(
+            f"The cbm was trained with {theirs}. Unless the data marks its own splits, set the "
+            "same, or examples that it learned from will count as held out."
+        )
+    model = _rebuild(stored)
+    load_weights(path, model)
+    return model
 
 
 def _find_family(family: str | type[Family]) -> type[Family]:
@@ -166,21 +198,3 @@ def _require_writable(folder: Path) -> None:
         raise InvalidInputError(
             f"can't write to {folder}: {error.strerror}; choose another with --out or --checkpoints"
         ) from error
-
-
-def _describe(source: Source, dataset: Dataset) -> None:
-    spec = dataset.spec
-    if isinstance(spec, TableSpec):
-        categorical = [column.name for column in spec.columns if column.categories]
-        inputs = f"{len(spec.columns) - len(categorical)} numeric columns"
-        inputs += f" and the categorical {listed(categorical)}" if categorical else ""
-    else:
-        inputs = (
-            f"{'grey' if spec.channels == 1 else 'colour'} images at {spec.width} × {spec.height}"
-        )
-    counts = ", ".join(f"{len(split)} {name}" for name, split in dataset.splits.items())
-    column = f" in the column {source.label_column!r}" if source.label_column else ""
-    progress.say(f"Examples: {counts}; {inputs}.")
-    progress.say(f"{len(dataset.classes)} classes{column}: {listed(dataset.classes)}.")
-    if isinstance(spec, ImageSpec) and (brightest := dataset.splits["train"].inputs.max()) < 32:
-        progress.say(f"The images are nearly black, at most {brightest} of 255. Rescale them?")

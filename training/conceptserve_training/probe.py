@@ -11,10 +11,14 @@ from conceptserve_training.data.examples import Split
 from conceptserve_training.data.feed import Feed
 from conceptserve_training.family import Family
 
+_MAX_LOGITS = 5_000_000  # examples × classes; beyond it the probe would outlast the training
+
 
 def probe_accuracy(model: Family, feed: Feed) -> dict[Split, float]:
     """Logistic regression, with its penalty chosen on the validation set. By held-out split."""
     splits = feed.dataset.splits
+    if len(splits["train"]) * len(feed.dataset.classes) > _MAX_LOGITS:
+        return {}
     features = {name: feed.collect(name, model.probe_features).cpu().numpy() for name in splits}
     scaler = StandardScaler().fit(features["train"])
     data = {name: (scaler.transform(features[name]), splits[name].labels) for name in splits}

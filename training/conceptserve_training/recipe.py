@@ -1,6 +1,6 @@
 """Training settings. Each family adds its own to these, and all have defaults."""
 
-import os
+import math
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,7 +8,13 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from conceptserve.bundle.manifest import ImageSpec
 from conceptserve.errors import InvalidInputError, listed, quoted
+
+Augmentation = Literal["auto", "photo", "shift", "spin", "none"]
+
+SMALL_IMAGE = 64  # the longest side that a network from scratch is given by default
+_BUILT_IN = Path(__file__).with_name("recipes")
 
 
 class Recipe(BaseModel):
@@ -18,20 +24,20 @@ class Recipe(BaseModel):
     val_fraction: float = Field(default=0.15, gt=0, lt=0.5)
     test_fraction: float = Field(default=0.15, ge=0, lt=0.5)
     image_size: int | None = Field(default=None, ge=8)
-    augmentation: Literal["auto", "photo", "shift", "none"] = "auto"
+    augmentation: Augmentation = "auto"
     cached_views: int = Field(default=1, ge=0)
 
+    def image_spec(self, typical: ImageSpec) -> ImageSpec:
+        """The size at which to see images whose own size is about `typical`."""
+        if self.image_size is None and max(typical.height, typical.width) <= SMALL_IMAGE:
+            return typical
+        side = self.image_size or SMALL_IMAGE
+        return ImageSpec(height=side, width=side, channels=typical.channels)
+
     @classmethod
-    def from_settings(
-        cls, file: str | os.PathLike[str] | None, settings: Mapping[str, object]
-    ) -> Self:
-        """Settings override the TOML file, which overrides the defaults."""
+    def from_settings(cls, settings: Mapping[str, object]) -> Self:
         try:
-            stored = tomllib.loads(Path(file).read_text(encoding="utf-8-sig")) if file else {}
-        except (OSError, ValueError) as error:
-            raise InvalidInputError(f"can't read the recipe {file} as TOML: {error}") from error
-        try:
-            return cls.model_validate(stored | dict(settings))
+            return cls.model_validate(settings)
         except ValidationError as error:
             first = error.errors()[0]
             key = str(first["loc"][0])
@@ -42,3 +48,32 @@ class Recipe(BaseModel):
                 ) from None
             expected = first["msg"].replace("Input should be", "expected")
             raise InvalidInputError(f"{key}: got {quoted(first['input'])}; {expected}") from None
+
+
+class DescentRecipe(Recipe):
+    """For a family with one long stage of gradient descent."""
+
+    epochs: int | None = Field(default=None, ge=1)
+    batch_size: int = Field(default=64, ge=1)
+    learning_rate: float = Field(default=3e-3, gt=0)
+    weight_decay: float = Field(default=0.01, ge=0)
+
+    def epochs_for(self, examples: int, steps: int, most: int = 100) -> int:
+        """Unless they are set, as many epochs as make about `steps` steps."""
+        return self.epochs or min(math.ceil(steps * self.batch_size / examples), most)
+
+
+def read_settings(file: Path) -> dict[str, object]:
+    """From a TOML file, or from the built-in recipe of that name."""
+    if not file.is_file():
+        built_in = {path.stem: path for path in sorted(_BUILT_IN.glob("*.toml"))}
+        if str(file) not in built_in:
+            raise InvalidInputError(
+                f"recipe: got {quoted(str(file))}; expected a TOML file that exists, or one of "
+                f"{listed(built_in, str(file))}"
+            )
+        file = built_in[str(file)]
+    try:
+        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise InvalidInputError(f"can't read the recipe {file} as TOML: {error}") from error

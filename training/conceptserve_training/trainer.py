@@ -3,13 +3,13 @@
 import math
 
 import torch
-import torch.nn.functional as F
 
 from conceptserve.errors import ConceptServeError
 from conceptserve_training import progress
 from conceptserve_training.calibration import fit_temperature
 from conceptserve_training.data.feed import Feed
 from conceptserve_training.family import Family, Stage
+from conceptserve_training.scoring import accuracy_and_loss
 
 _WARM_UP = 0.05  # the share of a stage over which the learning rate rises
 
@@ -25,7 +25,7 @@ def fit(model: Family, feed: Feed) -> None:
             note = stage.hook(feed) if stage.hook else None
             if steps:
                 _descend(model, feed, stage, steps, bar)
-            accuracy, _ = _validate(model, feed)
+            accuracy, _ = _validate(model, feed, stage)
             bar.last_note = f"validation accuracy {accuracy:.1%}" + (f"; {note}" if note else "")
     model.temperature.fill_(fit_temperature(feed.collect("val", model), feed.labels("val")))
 
@@ -48,8 +48,8 @@ def _descend(model: Family, feed: Feed, stage: Stage, steps: int, bar: progress.
     best_score, best_state = (-math.inf, -math.inf), None
     for epoch in range(1, stage.epochs + 1):
         model.train()
-        for x, labels in feed.shuffled(stage.batch_size):
-            losses = model.losses(x, labels)
+        for indices in feed.shuffled(stage.batch_size):
+            losses = model.losses(feed.batch(stage.draw() if stage.draw else indices))
             loss = torch.stack([w * losses[name] for name, w in stage.loss_weights.items()]).sum()
             optimizer.zero_grad()
             loss.backward()
@@ -58,7 +58,7 @@ def _descend(model: Family, feed: Feed, stage: Stage, steps: int, bar: progress.
             bar.advance()
         model.eval()
 
-        accuracy, val_loss = _validate(model, feed)
+        accuracy, val_loss = _validate(model, feed, stage)
         if not math.isfinite(val_loss):
             raise ConceptServeError(
                 f"the loss became {val_loss} in epoch {epoch} of {stage.name!r}; "
@@ -78,8 +78,7 @@ def _rate(step: int, steps: int) -> float:
     return min((step + 1) / (_WARM_UP * steps), (1 + math.cos(math.pi * step / steps)) / 2)
 
 
-def _validate(model: Family, feed: Feed) -> tuple[float, float]:
-    logits, labels = feed.collect("val", model), feed.labels("val")
-    return float((logits.argmax(1) == labels).float().mean()), float(
-        F.cross_entropy(logits, labels)
-    )
+def _validate(model: Family, feed: Feed, stage: Stage) -> tuple[float, float]:
+    if stage.validate:
+        return stage.validate(feed)
+    return accuracy_and_loss(feed.collect("val", model), feed.labels("val"))

@@ -11,6 +11,7 @@ MANIFEST_FILE: Final = "manifest.json"
 MODEL_FILE: Final = "model.onnx"
 REPLAY_FILE: Final = "replay.npz"
 EXEMPLARS_FILE: Final = "exemplars.zip"
+CENTROIDS_FILE: Final = "centroids.npz"
 
 # The graph's outputs, and the name of its one dynamic axis.
 LOGITS: Final = "logits"  # N × classes
@@ -19,7 +20,12 @@ RELEVANCES: Final = "relevances"  # (N or 1) × classes × concepts
 BIAS: Final = "bias"  # classes
 PATCH_SIMILARITIES: Final = "patch_similarities"  # N × concepts × h × w
 PEAK_PATCHES: Final = "peak_patches"  # N × concepts, an index into h × w
+EMBEDDING: Final = "embedding"  # N × depth
+EXEMPLAR_DISTANCES: Final = "exemplar_distances"  # N × concepts × exemplars
 BATCH_AXIS: Final = "batch"
+
+# Largest contribution first, or the conditions that the input met, in the order of their ids.
+TermOrder = Literal["contribution", "path"]
 
 
 class Record(BaseModel):
@@ -104,10 +110,13 @@ class ExemplarSpec(Record):
 class ConceptSpec(Record):
     name: str
     group: str = ""
-    # How the activation reads to a person: as the input's value in a column, or else as a number
-    # after the word in `measure`.
+    # How the activation reads to a person: as the input's value in a column, or else as the
+    # `measure` offset + gain × activation. A "probability" is a percentage, a "presence" is yes or
+    # no, and any other measure is a number after its name.
     column: int | None = Field(default=None, ge=0)
     measure: str = "activation"
+    offset: float = 0.0
+    gain: float = 1.0
     exemplars: tuple[ExemplarSpec, ...] = ()
 
 
@@ -118,6 +127,7 @@ class Provenance(Record):
     data_sha256: str
     examples: dict[str, int]  # by split
     libraries: dict[str, str]
+    changes: tuple[str, ...] = ()  # made to the bundle since training, oldest first
 
 
 class Manifest(Record):
@@ -129,7 +139,10 @@ class Manifest(Record):
     classes: tuple[str, ...] = Field(min_length=2)
     concepts: tuple[ConceptSpec, ...] = Field(min_length=1)
     fixed_relevances: bool
+    term_order: TermOrder = "contribution"
+    always_shown: tuple[str, ...] = ()  # groups whose terms are listed however small they are
     patch_grid: PatchGrid | None = None
+    has_exemplar_distances: bool = False
     metrics: dict[str, float] = {}
     provenance: Provenance
     files: dict[Annotated[str, Field(pattern=NAME_PATTERN)], str] = {}  # name: SHA-256

@@ -31,7 +31,10 @@ class Bundle:
 
     def replay(self) -> dict[str, np.ndarray]:
         """Stored inputs, and the outputs that PyTorch gave for them, by tensor name."""
-        with np.load(self.path / REPLAY_FILE, allow_pickle=False) as arrays:
+        return self.arrays(REPLAY_FILE)
+
+    def arrays(self, file: str) -> dict[str, np.ndarray]:
+        with np.load(self.path / file, allow_pickle=False) as arrays:
             return dict(arrays)
 
     def exemplar_image(self, member: str) -> bytes:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from conceptserve.bundle.manifest import EXEMPLARS_FILE, MANIFEST_FILE, REPLAY_FILE, Manifest
+from conceptserve.bundle.manifest import EXEMPLARS_FILE, MANIFEST_FILE, Manifest
 from conceptserve.bundle.reading import file_sha256, version_folders
 
 
@@ -19,8 +19,8 @@ class Draft:
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    def write_replay(self, arrays: Mapping[str, np.ndarray]) -> None:
-        np.savez_compressed(self.path / REPLAY_FILE, allow_pickle=False, **arrays)
+    def write_arrays(self, file: str, arrays: Mapping[str, np.ndarray]) -> None:
+        np.savez_compressed(self.path / file, allow_pickle=False, **arrays)
 
     def write_exemplars(self, images: Mapping[str, bytes]) -> None:
         with zipfile.ZipFile(self.path / EXEMPLARS_FILE, "w") as archive:

@@ -7,9 +7,10 @@ import sys
 import typer
 
 from conceptserve.cli.demo import demo
+from conceptserve.cli.evaluate import evaluate
 from conceptserve.cli.predict import predict
 from conceptserve.cli.serve import serve
-from conceptserve.cli.training import evaluate, export, train
+from conceptserve.cli.training import enroll, export, train
 from conceptserve.errors import ConceptServeError
 
 app = typer.Typer(
@@ -19,7 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo, train, export, evaluate, serve, predict):
+for command in (demo, train, export, enroll, evaluate, serve, predict):
     app.command()(command)
 
 

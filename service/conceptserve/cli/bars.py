@@ -26,7 +26,11 @@ def show_prediction(console: Console, source: str, prediction: Prediction) -> No
         console.print(Text(f"  warning: {warning}", "yellow"))
 
     rows = [(term.concept_name, _detail(term), term.contribution) for term in explanation.terms]
-    rows += [("other terms", "", explanation.remainder), ("bias", "", explanation.bias)]
+    if explanation.is_rule:
+        rows = [(f"{'and' if i else 'if '} {row[0]}", *row[1:]) for i, row in enumerate(rows)]
+    else:
+        rows.append(("other terms", "", explanation.remainder))
+    rows.append(("bias", "", explanation.bias))
     below = max(0, *(-amount for *_, amount in rows))
     above = max(0, *(amount for *_, amount in rows))
     words = max(cell_len(row[0]) for row in rows) + max(cell_len(row[1]) for row in rows)
@@ -62,6 +66,8 @@ def _percent(probability: float) -> str:
 def _detail(term: Term) -> str:
     if box := term.box:
         return f"{term.value} at {box.x + box.width / 2:.0f},{box.y + box.height / 2:.0f}"
+    if term.nearest_exemplar is not None:
+        return f"{term.value}, nearest to exemplar {term.nearest_exemplar}"
     return term.value
 
 

@@ -1,4 +1,4 @@
-"""The "this looks like that" picture: each matching patch beside its prototype's source."""
+"""The "this looks like that" picture: the input beside the examples that show each concept."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,6 +19,7 @@ _HEADINGS = (
     "...looks like that one,",
     "from training",
 )
+_EXEMPLAR_HEADINGS = ("This image...", "...and what shows the concept")
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ def draw_picture(
 ) -> Image.Image:
     explanation = prediction.explanation
     terms = explanation.terms[:_MAX_ROWS]
+    patches = any(term.box for term in terms)
     step = _TILE + _GAP
     size = (len(_HEADINGS) * step + _GAP, _HEADER + len(terms) * (step + _CAPTION))
     canvas = Image.new("RGB", size, "white")
@@ -76,24 +78,42 @@ def draw_picture(
     elif explanation.label != prediction.label:
         title += f": evidence for {explanation.label}"
     draw.text((_GAP, _GAP), title, _INK, ImageFont.load_default(24))
-    for column, heading in enumerate(_HEADINGS):
+    for column, heading in enumerate(_HEADINGS if patches else _EXEMPLAR_HEADINGS):
         draw.text((_GAP + column * step, _HEADER - 24), heading, _MUTED, ImageFont.load_default(15))
 
-    photo = _Photo.open(image)
+    photo, tiles = _Photo.open(image), _patch_tiles if patches else _exemplar_tiles
     for row, term in enumerate(terms):
         top = _HEADER + row * (step + _CAPTION)
+        reading = term.value if patches else f"{term.value}.   Activation {term.activation:.2f}"
         caption = (
-            f"{term.concept_name}:  {term.value}  x  relevance {term.relevance:.2f}"
+            f"{term.concept_name}:  {reading}  x  relevance {term.relevance:.2f}"
             f"  =  {term.contribution:+.2f}"
         )
         draw.text((_GAP, top + 4), caption, _INK, ImageFont.load_default(16))
-        for column, tile in enumerate(_tiles(photo, term, get_concept(term.concept_id))):
+        for column, tile in enumerate(tiles(photo, term, get_concept(term.concept_id))):
             x = _GAP + column * step + (_TILE - tile.width) // 2
             canvas.paste(tile, (x, top + _CAPTION + (_TILE - tile.height) // 2))
     return canvas
 
 
-def _tiles(photo: _Photo, term: Term, concept: Concept) -> list[Image.Image]:
+def _exemplar_tiles(photo: _Photo, term: Term, concept: Concept) -> list[Image.Image]:
+    """The nearest or the synthetic exemplar comes first."""
+    shown = [(i, exemplar) for i, exemplar in enumerate(concept.exemplars) if exemplar.image]
+    shown.sort(key=lambda pair: not (pair[1].synthetic or pair[0] == term.nearest_exemplar))
+    tiles = [photo.whole(None)]
+    for index, exemplar in shown[: len(_HEADINGS) - 1]:
+        assert exemplar.image is not None
+        tile = _Photo.open(exemplar.image).whole(None)
+        tag = "synthetic" if exemplar.synthetic else exemplar.label
+        tag += " (nearest)" if index == term.nearest_exemplar else ""
+        draw, font = ImageDraw.Draw(tile), ImageFont.load_default(14)
+        draw.rectangle((0, 0, draw.textlength(tag, font) + 8, 20), _MARK)
+        draw.text((4, 2), tag, _INK, font)
+        tiles.append(tile)
+    return tiles
+
+
+def _patch_tiles(photo: _Photo, term: Term, concept: Concept) -> list[Image.Image]:
     assert term.box is not None
     whole = photo.whole(term.box)
     heat = _spotlit(photo.whole(None), term.similarity_map) if term.similarity_map else whole

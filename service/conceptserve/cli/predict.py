@@ -50,11 +50,13 @@ def predict(
     """
     if picture and len(inputs) > 1:
         raise InvalidInputError(f"--picture: got {len(inputs)} inputs; expected one image")
+    if picture and _holds_rows(inputs[0]):
+        raise InvalidInputError(f"--picture: got {quoted(inputs[0])}; expected an image")
     options = Options(top_k=top_k, label=label, against=against)
     console = Console(highlight=False, soft_wrap=True)
     failed = False
     with ExitStack() as stack:
-        predict_batch: Callable[[list[Input]], list[Outcome]]
+        predict_batch: Callable[..., list[Outcome]]
         get_concept: Callable[[int], Concept]
         if server is None and _is_path(model):
             local = load(Path(model, str(version)) if version else model)
@@ -71,7 +73,8 @@ def predict(
                 _report(console, source, outcome, as_json)
                 failed |= not isinstance(outcome, Prediction)
                 if picture and isinstance(outcome, Prediction):
-                    _save_picture(picture, Path(argument), outcome, get_concept)
+                    drawn = _with_runner_up(outcome, Path(argument), predict_batch)
+                    _save_picture(picture, Path(argument), drawn, get_concept)
     raise typer.Exit(int(failed))
 
 
@@ -103,6 +106,13 @@ def _outcomes(
             yield argument, unreadable
         if len(batch) < _ROWS_PER_CALL:
             return
+
+
+def _holds_rows(argument: str) -> bool:
+    from conceptserve.inputs import tables
+
+    suffix = Path(argument).suffix.lower()
+    return argument.lstrip().startswith("{") or suffix == ".json" or suffix in tables.SUFFIXES
 
 
 def _read(argument: str) -> Iterator[tuple[str, Input]]:
@@ -155,15 +165,25 @@ def _report(console: Console, source: str, outcome: Outcome, as_json: bool) -> N
         show_prediction(console, source, outcome)
 
 
+def _with_runner_up(
+    prediction: Prediction, image: Path, predict_batch: Callable[..., list[Outcome]]
+) -> Prediction:
+    """The distance to one centroid says little, so a picture sets it beside the next one's."""
+    explanation = prediction.explanation
+    if explanation.against or all(term.nearest_exemplar is None for term in explanation.terms):
+        return prediction
+    rival = next(score.label for score in prediction.classes if score.label != explanation.label)
+    (margin,) = predict_batch([image], against=rival)
+    if isinstance(margin, ConceptServeError):
+        raise margin
+    return margin
+
+
 def _save_picture(
     target: Path, image: Path, prediction: Prediction, get_concept: Callable[[int], Concept]
 ) -> None:
     from conceptserve.cli.picture import draw_picture
 
-    if not any(term.box for term in prediction.explanation.terms):
-        raise InvalidInputError(
-            "--picture: the explanation has no patches to show; expected a protopnet model's"
-        )
     if target.resolve() == image.resolve():
         raise InvalidInputError(f"--picture: {target} is the input; expected a new file's name")
     drawn = draw_picture(image.read_bytes(), prediction, get_concept)

@@ -1,4 +1,4 @@
-"""conceptserve train, export and evaluate"""
+"""conceptserve train, export and enroll"""
 
 import dataclasses
 import json
@@ -6,12 +6,11 @@ import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
 from conceptserve.errors import ConceptServeError, InvalidInputError, quoted
-from conceptserve.runtime.devices import DeviceChoice
 
 Name = Annotated[str | None, typer.Option(help="The model's name; by default, after the data.")]
 Out = Annotated[Path, typer.Option(help="The bundle goes to OUT/NAME/VERSION.")]
@@ -21,10 +20,20 @@ Data = Annotated[
     Path, typer.Argument(help="A CSV table, a CSV of image paths, class folders, or IDX files.")
 ]
 
+_RIVALS = {
+    "baseline_accuracy": "a black box",
+    "probe_accuracy": "a linear probe on the same features",
+}
+_ROUTINE = {*_RIVALS, "accuracy", "calibration_error", "onnx_logit_difference", "temperature"}
+
 
 def train(
     family: Annotated[
-        str, typer.Argument(help="senn (tables, small images) or protopnet (images).")
+        str,
+        typer.Argument(
+            help="For tables: linear, tree, senn or cbm. For images: protopnet, protonet, pcn, "
+            "senn, cbm or whitening."
+        ),
     ],
     data: Data,
     name: Name = None,
@@ -33,16 +42,33 @@ def train(
         typer.Option(help="The label's column; by default label, class, target, or the last."),
     ] = None,
     concepts: Annotated[
-        str | None, typer.Option(metavar="A,B", help="Explain by these columns alone.")
+        str | None,
+        typer.Option(
+            metavar="A,B",
+            help="cbm and whitening: the columns of concept labels, where * matches anything. "
+            "senn: explain by these columns alone.",
+        ),
+    ] = None,
+    class_concepts: Annotated[
+        Path | None, typer.Option(help="cbm and whitening: a CSV file of concept labels by class.")
+    ] = None,
+    concepts_from: Annotated[
+        Path | None, typer.Option(help="senn: use the concepts of this cbm's checkpoint.")
     ] = None,
     backbone: Annotated[
         str | None, typer.Option(help="facebook/dinov2-small, small-cnn, or a timm model.")
     ] = None,
-    recipe: Annotated[Path | None, typer.Option(help="A TOML file of settings.")] = None,
+    recipe: Annotated[
+        Path | None, typer.Option(help="A TOML file of settings, or a built-in one's name.")
+    ] = None,
     assignments: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="One setting; may repeat."),
     ] = None,
+    baseline: Annotated[
+        bool,
+        typer.Option("--baseline", help="Also train a black box on the same backbone and split."),
+    ] = False,
     out: Out = Path("exported"),
     checkpoints: Annotated[Path, typer.Option(help="Where the checkpoint goes.")] = Path(
         "checkpoints"
@@ -56,6 +82,7 @@ def train(
     Examples:
       conceptserve train protopnet photos/ --name flowers
       conceptserve train senn patients.csv --label diagnosis --set robustness=0.3
+      conceptserve train cbm cells/labels.csv --concepts nucleus,granules --baseline
     """
     settings = dict(map(_parse_assignment, assignments or []))
     if concepts is not None:
@@ -69,7 +96,10 @@ def train(
         data,
         name=name,
         label=label,
+        class_concepts=class_concepts,
+        concepts_from=concepts_from,
         recipe=recipe,
+        baseline=baseline,
         settings=settings,
         out=out,
         checkpoints=checkpoints,
@@ -99,40 +129,32 @@ def export(
     )
 
 
-def evaluate(
-    bundle: Annotated[Path, typer.Argument(help="A bundle, or a model's folder.")],
-    data: Data,
-    split: Annotated[
-        Literal["train", "val", "test", "all"] | None,
-        typer.Option(help="By default the test split, or all if the data marks none."),
+def enroll(
+    bundle: Annotated[Path, typer.Argument(help="A protonet's bundle, or its model's folder.")],
+    label: Annotated[str, typer.Argument(metavar="CLASS", help="The new class's name.")],
+    images: Annotated[list[Path], typer.Argument(help="A few images of it, or their folder.")],
+    out: Annotated[
+        Path | None, typer.Option(help="Write to OUT/NAME/VERSION, not beside the bundle.")
     ] = None,
-    device: Annotated[DeviceChoice, typer.Option(help="Where to run the model.")] = "auto",
+    exemplars: Annotated[bool, typer.Option(help="Keep up to five of the images to show.")] = True,
     as_json: AsJson = False,
 ) -> None:
-    """Measure a bundle's ONNX file on labelled data.
+    """Add a class to a protonet from a few images, as its next version, with no training.
 
     \b
     Example:
-      conceptserve evaluate exported/flowers photos/ --json
+      conceptserve enroll exported/flowers orchid photos/orchid/
     """
-    from conceptserve_training import evaluation
-
-    result = evaluation.evaluate(bundle, data, split, device)
-    scores = result.scores
+    with _needing_the_train_extra():
+        from conceptserve_training import enrolment
+    result = enrolment.enroll(bundle, label, images, out, exemplars)
     if as_json:
-        header = {"model": result.model, "version": result.version, "split": result.split}
-        typer.echo(json.dumps(header | dataclasses.asdict(scores)))
+        typer.echo(json.dumps(dataclasses.asdict(result), default=str))
         return
-    which = (
-        f"all {scores.examples} examples, including any that it was trained on"
-        if result.split == "all"
-        else f"the {result.split} split, {scores.examples} examples"
-    )
-    typer.echo(
-        f"{result.model} version {result.version}, on {which}:\n"
-        f"  accuracy {scores.accuracy:.2%}, log loss {scores.log_loss:.3f}, "
-        f"calibration error {scores.calibration_error:.3f}"
-    )
+    typer.echo(f"Wrote {result.bundle}, with {result.label!r} from {result.images} images.")
+    if result.recognised is not None:
+        typer.echo(f"  Each left out in turn, {result.recognised} of them are recognised.")
+    typer.echo(f"  The class most like it is {result.nearest_class!r}.")
 
 
 def _parse_assignment(assignment: str) -> tuple[str, object]:
@@ -168,8 +190,18 @@ def _report(path: Path, as_json: bool) -> None:
     typer.echo(f"\nWrote {path}, with {len(manifest.concepts)} concepts. From the ONNX file:")
     for split, count in manifest.provenance.examples.items():
         if f"{split}_accuracy" in metrics:
-            typer.echo(
-                f"  {split:<4} accuracy {metrics[f'{split}_accuracy']:.2%} on {count} examples "
-                f"(a linear probe on the same features: {metrics[f'{split}_probe_accuracy']:.2%})"
+            rivals = "; ".join(
+                f"{words}: {metrics[f'{split}_{key}']:.2%}"
+                for key, words in _RIVALS.items()
+                if f"{split}_{key}" in metrics
             )
+            typer.echo(
+                f"  {split:<4} accuracy {metrics[f'{split}_accuracy']:.2%} on {count} examples"
+                + (f" ({rivals})" if rivals else "")
+            )
+    for key, value in metrics.items():
+        bare = key.removeprefix("val_").removeprefix("test_")
+        has_test_twin = key.startswith("val_") and f"test_{bare}" in metrics
+        if not ("/" in key or has_test_twin or bare in _ROUTINE):
+            typer.echo(f"  {key.replace('_', ' ')}: {value:.3g}")
     typer.echo(f"Serve it with:  conceptserve serve {path.parents[1]}")

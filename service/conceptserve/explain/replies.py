@@ -7,6 +7,7 @@ import numpy as np
 from conceptserve.bundle.manifest import (
     ACTIVATIONS,
     BIAS,
+    EXEMPLAR_DISTANCES,
     LOGITS,
     PATCH_SIMILARITIES,
     PEAK_PATCHES,
@@ -42,6 +43,11 @@ class Explainer:
         self._manifest = bundle.manifest
         self._rows = rows
         self._class_ids = {name: index for index, name in enumerate(bundle.manifest.classes)}
+        self._always = [
+            index
+            for index, concept in enumerate(bundle.manifest.concepts)
+            if concept.group in bundle.manifest.always_shown
+        ]
 
     def question(self, options: pb.ExplainOptions) -> Question:
         label = self._class_id(options.label, "options.label")
@@ -70,6 +76,8 @@ class Explainer:
             label=label,
             against=against,
             top_k=question.top_k,
+            always=self._always,
+            path=manifest.term_order == "path",
         )
 
         # Lists, since protobuf takes NumPy scalars by a slow path.
@@ -94,6 +102,7 @@ class Explainer:
         explanation.against = "" if against is None else classes[against]
         explanation.logit, explanation.bias = parts.logit, parts.bias
         explanation.remainder, explanation.tolerance = parts.remainder, parts.tolerance
+        explanation.is_rule = manifest.term_order == "path"
         for rank, concept_id in enumerate(parts.concept_ids):
             concept = manifest.concepts[concept_id]
             term = explanation.terms.add(
@@ -105,6 +114,9 @@ class Explainer:
                 relevance=parts.relevances[rank],
                 contribution=parts.contributions[rank],
             )
+            if manifest.has_exemplar_distances and concept.exemplars:
+                distances = outputs[EXEMPLAR_DISTANCES][row, concept_id, : len(concept.exemplars)]
+                term.nearest_exemplar = int(distances.argmin())
             if grid := manifest.patch_grid:
                 peak = int(outputs[PEAK_PATCHES][row, concept_id])
                 box = term.box
@@ -127,7 +139,12 @@ class Explainer:
 
     def _reading(self, concept: ConceptSpec, activation: float, decoded: Decoded) -> str:
         if concept.column is None or self._rows is None:
-            return f"{concept.measure} {activation:.2f}"
+            amount = concept.offset + concept.gain * activation
+            if concept.measure == "probability":
+                return f"{amount:z.0%} likely"
+            if concept.measure == "presence":
+                return "yes" if amount > 0.5 else "no"
+            return f"{concept.measure} {amount:z.2f}"
         value = self._rows.read_back(decoded.tensor, concept.column)
         if value is None or concept.column in decoded.warnings:
             return "unknown"

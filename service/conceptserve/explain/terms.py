@@ -1,5 +1,6 @@
 """The sum behind a logit: logit = bias + Σ relevance × activation. Pure NumPy."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -52,9 +53,12 @@ def decompose(
     label: int,
     against: int | None,
     top_k: int,
+    always: Sequence[int] = (),
+    path: bool = False,
 ) -> Decomposition:
     """Splits a logit, or the margin between two, into its largest terms and the rest.
 
+    The concepts in `always` are listed too. A `path` is instead every active concept, in order.
     Raises SumMismatchError unless they add up to the logit that the graph itself computed.
     """
     # In float64 the product of two float32 values is exact.
@@ -73,9 +77,15 @@ def decompose(
         contributions = values * weights
         magnitudes = np.abs(contributions)
 
-    order = (-magnitudes).argsort(kind="stable")
-    count = min(top_k, int(np.count_nonzero(magnitudes)))
-    shown = order[:count]
+    if path:
+        order, count = (values == 0).argsort(kind="stable"), int(np.count_nonzero(values))
+    else:
+        order = (-magnitudes).argsort(kind="stable")
+        count = min(top_k, int(np.count_nonzero(magnitudes)))
+    shown, rest = order[:count], order[count:]
+    if always:
+        wanted = np.isin(rest, always)
+        shown, rest = np.concatenate([shown, rest[wanted]]), rest[~wanted]
     result = Decomposition(
         logit=logit,
         bias=offset,
@@ -83,7 +93,7 @@ def decompose(
         activations=values[shown].tolist(),
         relevances=weights[shown].tolist(),
         contributions=contributions[shown].tolist(),
-        remainder=float(contributions[order[count:]].sum()),
+        remainder=float(contributions[rest].sum()),
         tolerance=rounding_bound(size, len(values)),
     )
     check_sum(offset + sum(result.contributions) + result.remainder, logit, result.tolerance)

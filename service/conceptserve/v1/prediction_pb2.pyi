@@ -76,7 +76,7 @@ class ClassScore(_message.Message):
     def __init__(self, label: _Optional[str] = ..., probability: _Optional[float] = ..., logit: _Optional[float] = ...) -> None: ...
 
 class Explanation(_message.Message):
-    __slots__ = ("label", "against", "logit", "bias", "terms", "remainder", "tolerance")
+    __slots__ = ("label", "against", "logit", "bias", "terms", "remainder", "tolerance", "is_rule")
     LABEL_FIELD_NUMBER: _ClassVar[int]
     AGAINST_FIELD_NUMBER: _ClassVar[int]
     LOGIT_FIELD_NUMBER: _ClassVar[int]
@@ -84,6 +84,7 @@ class Explanation(_message.Message):
     TERMS_FIELD_NUMBER: _ClassVar[int]
     REMAINDER_FIELD_NUMBER: _ClassVar[int]
     TOLERANCE_FIELD_NUMBER: _ClassVar[int]
+    IS_RULE_FIELD_NUMBER: _ClassVar[int]
     label: str
     against: str
     logit: float
@@ -91,10 +92,11 @@ class Explanation(_message.Message):
     terms: _containers.RepeatedCompositeFieldContainer[Term]
     remainder: float
     tolerance: float
-    def __init__(self, label: _Optional[str] = ..., against: _Optional[str] = ..., logit: _Optional[float] = ..., bias: _Optional[float] = ..., terms: _Optional[_Iterable[_Union[Term, _Mapping]]] = ..., remainder: _Optional[float] = ..., tolerance: _Optional[float] = ...) -> None: ...
+    is_rule: bool
+    def __init__(self, label: _Optional[str] = ..., against: _Optional[str] = ..., logit: _Optional[float] = ..., bias: _Optional[float] = ..., terms: _Optional[_Iterable[_Union[Term, _Mapping]]] = ..., remainder: _Optional[float] = ..., tolerance: _Optional[float] = ..., is_rule: bool = ...) -> None: ...
 
 class Term(_message.Message):
-    __slots__ = ("concept_id", "concept_name", "group", "value", "activation", "relevance", "contribution", "box", "similarity_map")
+    __slots__ = ("concept_id", "concept_name", "group", "value", "activation", "relevance", "contribution", "box", "similarity_map", "nearest_exemplar")
     CONCEPT_ID_FIELD_NUMBER: _ClassVar[int]
     CONCEPT_NAME_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
@@ -104,6 +106,7 @@ class Term(_message.Message):
     CONTRIBUTION_FIELD_NUMBER: _ClassVar[int]
     BOX_FIELD_NUMBER: _ClassVar[int]
     SIMILARITY_MAP_FIELD_NUMBER: _ClassVar[int]
+    NEAREST_EXEMPLAR_FIELD_NUMBER: _ClassVar[int]
     concept_id: int
     concept_name: str
     group: str
@@ -113,7 +116,8 @@ class Term(_message.Message):
     contribution: float
     box: Box
     similarity_map: SimilarityMap
-    def __init__(self, concept_id: _Optional[int] = ..., concept_name: _Optional[str] = ..., group: _Optional[str] = ..., value: _Optional[str] = ..., activation: _Optional[float] = ..., relevance: _Optional[float] = ..., contribution: _Optional[float] = ..., box: _Optional[_Union[Box, _Mapping]] = ..., similarity_map: _Optional[_Union[SimilarityMap, _Mapping]] = ...) -> None: ...
+    nearest_exemplar: int
+    def __init__(self, concept_id: _Optional[int] = ..., concept_name: _Optional[str] = ..., group: _Optional[str] = ..., value: _Optional[str] = ..., activation: _Optional[float] = ..., relevance: _Optional[float] = ..., contribution: _Optional[float] = ..., box: _Optional[_Union[Box, _Mapping]] = ..., similarity_map: _Optional[_Union[SimilarityMap, _Mapping]] = ..., nearest_exemplar: _Optional[int] = ...) -> None: ...
 
 class Box(_message.Message):
     __slots__ = ("x", "y", "width", "height")

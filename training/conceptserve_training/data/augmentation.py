@@ -1,18 +1,19 @@
 """Random changes to training images that leave their class as it was."""
 
-from typing import Literal
+from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchvision.transforms import InterpolationMode, v2
 
 from conceptserve.bundle.manifest import ImageSpec
-
-Augmentation = Literal["auto", "photo", "shift", "none"]
+from conceptserve_training.recipe import Augmentation
 
 
 class Augmenter:
-    def __init__(self, spec: ImageSpec, kind: Augmentation) -> None:
+    def __init__(self, spec: ImageSpec, kind: Augmentation, sample: np.ndarray) -> None:
+        """What moves into view takes the usual colour along the edges of the `sample` images."""
         if kind == "auto":  # small grey images are often symbols, which a mirror would change
             kind = "shift" if spec.channels == 1 and max(spec.shape) <= 64 else "photo"
         # torchvision draws one set of parameters a call, and a call costs more than a small image.
@@ -20,10 +21,18 @@ class Augmenter:
         if kind == "photo":
             crop = v2.RandomResizedCrop((spec.height, spec.width), scale=(0.5, 1.0))
             self._transform = v2.Compose([crop, v2.RandomHorizontalFlip()])
+            return
+        edges = np.concatenate([sample[:, 0], sample[:, -1], sample[:, :, 0], sample[:, :, -1]], 1)
+        move = partial(
+            v2.RandomAffine,
+            interpolation=InterpolationMode.BILINEAR,
+            fill=np.median(edges, axis=(0, 1)).tolist(),
+        )
+        if kind == "spin":
+            turn = move(180, (0.03, 0.03), (0.96, 1.04))
+            self._transform = v2.Compose([turn, v2.RandomHorizontalFlip()])
         else:
-            self._transform = v2.RandomAffine(
-                8, (0.07, 0.07), (0.92, 1.08), interpolation=InterpolationMode.BILINEAR
-            )
+            self._transform = move(8, (0.07, 0.07), (0.92, 1.08))
 
     def __call__(self, images: Tensor) -> Tensor:
         """uint8, N × height × width × channels, in and out."""

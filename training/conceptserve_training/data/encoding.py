@@ -26,6 +26,7 @@ class Encoded:
     examples: Sequence[Example]
     inputs: np.ndarray  # as the ONNX graph takes them
     labels: np.ndarray  # class indices
+    concepts: np.ndarray  # examples × named concepts: the index of each one's value, or MISSING
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -75,7 +76,7 @@ def encode(examples: Sequence[Example], spec: InputSpec, classes: Sequence[str])
         raise InvalidInputError(f"{len(problems)} examples can't be read, among them:\n  {shown}")
     if problems:
         raise InvalidInputError(problems[0])
-    return Encoded(examples, inputs, labels)
+    return Encoded(examples, inputs, labels, np.empty((len(examples), 0), np.int64))
 
 
 def open_example(example: Example, at_least: int) -> tuple[Image.Image, tuple[int, int]]:

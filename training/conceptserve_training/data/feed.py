@@ -1,6 +1,7 @@
 """Batches of what a family's `evidence` takes, with costly frozen features computed only once."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -22,6 +23,13 @@ _VALUES_PER_BATCH = 2**21  # about 14 photos; keeps a backbone's activations sma
 _MAX_BATCH = 256
 
 
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    x: Tensor  # as `evidence` takes it
+    labels: Tensor
+    concepts: Tensor  # N × named concepts: the index of each one's value, or MISSING
+
+
 class Feed:
     """View 0 of an example is the example itself. The others are augmented."""
 
@@ -32,13 +40,23 @@ class Feed:
         spec = dataset.spec
         self._augment = None
         if isinstance(spec, ImageSpec) and recipe.augmentation != "none":
-            self._augment = Augmenter(spec, recipe.augmentation)
+            images = dataset.splits["train"].inputs
+            sample = images[:: max(1, len(images) // 64)]
+            self._augment = Augmenter(spec, recipe.augmentation, sample)
         self.views = 1 + recipe.cached_views if self._augment and model.caches_features else 1
         self._cache: dict[tuple[Split, int], np.ndarray] = {}
         self._batch_size = int(np.clip(_VALUES_PER_BATCH // np.prod(spec.shape), 1, _MAX_BATCH))
 
     def labels(self, split: Split) -> Tensor:
         return torch.from_numpy(self.dataset.splits[split].labels).to(self._device)
+
+    def concepts(self, split: Split) -> Tensor:
+        return torch.from_numpy(self.dataset.splits[split].concepts).to(self._device)
+
+    @property
+    def held_out(self) -> list[Split]:
+        """For reporting. No choice may depend on the test split."""
+        return [split for split in self.dataset.splits if split != "train"]
 
     def take(self, split: Split, indices: Tensor, view: int = 0) -> Tensor:
         rows = indices.cpu().numpy()
@@ -55,17 +73,20 @@ class Feed:
         """`function` of every example's features, in order."""
         return torch.cat([function(x) for x in self.in_order(split, view)])
 
-    def shuffled(self, batch_size: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """One epoch of augmented training features and their labels."""
-        labels = self.labels("train")
+    def shuffled(self, batch_size: int) -> tuple[Tensor, ...]:
+        """One epoch of training examples' indices."""
         # Batches of even size: a small last one would take a full step on little evidence.
-        for indices in torch.randperm(len(labels)).tensor_split(self.steps(batch_size)):
-            if self._model.caches_features:
-                parts = indices.tensor_split(self.views)
-                x = torch.cat([self.take("train", part, view) for view, part in enumerate(parts)])
-            else:
-                x = self.take("train", indices, view=1)
-            yield x, labels[indices]
+        return torch.randperm(len(self.labels("train"))).tensor_split(self.steps(batch_size))
+
+    def batch(self, indices: Tensor) -> Batch:
+        """These training examples, augmented."""
+        if self._model.caches_features:
+            parts = indices.tensor_split(self.views)
+            x = torch.cat([self.take("train", part, view) for view, part in enumerate(parts)])
+        else:
+            x = self.take("train", indices, view=1)
+        labels, concepts = self.labels("train"), self.concepts("train")
+        return Batch(x=x, labels=labels[indices], concepts=concepts[indices])
 
     def steps(self, batch_size: int) -> int:
         return -(-len(self.dataset.splits["train"]) // batch_size)

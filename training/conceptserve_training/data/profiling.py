@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -23,7 +23,7 @@ def find_classes(source: Source) -> tuple[str, ...]:
     labels = [example.label for example in source.examples if example.split in (None, "train")]
     if not labels:
         raise InvalidInputError("the data has no training examples; expected a train split")
-    classes = _spellings(labels)
+    classes = spellings(labels)
     column = source.label_column
     where = f"in the label column {column!r}" if column else "in the training data"
     hint = "; name the right column with --label" if column else ""
@@ -44,10 +44,10 @@ def find_classes(source: Source) -> tuple[str, ...]:
     return tuple(sorted(classes))
 
 
-def profile_table(examples: Sequence[Example]) -> TableSpec:
+def profile_table(examples: Sequence[Example], without: Container[str] = ()) -> TableSpec:
     rows = [(e.origin, e.content) for e in examples if isinstance(e.content, dict)]
     columns = []
-    for name in rows[0][1]:
+    for name in [name for name in rows[0][1] if name not in without]:
         cells = [(origin, row[name]) for origin, row in rows if not is_missing(row[name])]
         column = _profile_column(name, cells, gaps=len(cells) < len(rows))
         if isinstance(column, str):
@@ -73,7 +73,7 @@ def profile_images(examples: Sequence[Example]) -> ImageSpec:
 
 def _profile_column(name: str, cells: list[tuple[str, str]], gaps: bool) -> ColumnSpec | str:
     """The spec of a column with these filled cells, or the reason why it is of no use."""
-    values = _spellings(text for _, text in cells)
+    values = spellings(text for _, text in cells)
     parsed = [parse_number(text) for _, text in cells]
     numbers = [n for n in parsed if n is not None and math.isfinite(n)]
     if len(numbers) == len(cells) and len(set(numbers)) > 1:
@@ -101,7 +101,7 @@ def _profile_column(name: str, cells: list[tuple[str, str]], gaps: bool) -> Colu
     return ColumnSpec(name=name, categories=tuple(sorted(values[:_MAX_CATEGORIES])))
 
 
-def _spellings(texts: Iterable[str]) -> list[str]:
+def spellings(texts: Iterable[str]) -> list[str]:
     """The different values, commonest first, each in its commonest spelling."""
     usual: dict[str, str] = {}
     for text, _ in Counter(texts).most_common():

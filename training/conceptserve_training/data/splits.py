@@ -2,13 +2,14 @@
 
 import hashlib
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from conceptserve.bundle.manifest import InputSpec
 from conceptserve.errors import InvalidInputError
 from conceptserve.inputs.rows import canonical
+from conceptserve_training.data.concepts import Vocabulary
 from conceptserve_training.data.encoding import Encoded, encode
 from conceptserve_training.data.examples import Example, Source, Split
 from conceptserve_training.recipe import Recipe
@@ -30,6 +31,7 @@ class Dataset:
             digest.update(name.encode())
             digest.update(split.inputs.data)
             digest.update(split.labels.data)
+            digest.update(split.concepts.tobytes())
         return digest.hexdigest()
 
 
@@ -53,9 +55,17 @@ def split_examples(source: Source, recipe: Recipe) -> dict[Split, list[Example]]
 
 
 def encode_splits(
-    splits: dict[Split, list[Example]], spec: InputSpec, classes: tuple[str, ...]
+    splits: dict[Split, list[Example]],
+    spec: InputSpec,
+    classes: tuple[str, ...],
+    vocabulary: Vocabulary | None = None,
 ) -> Dataset:
-    return Dataset(spec, classes, {name: encode(splits[name], spec, classes) for name in splits})
+    encoded = {name: encode(splits[name], spec, classes) for name in splits}
+    if vocabulary:
+        for name, split in encoded.items():
+            concepts = vocabulary.encode(split.examples, split.labels)
+            encoded[name] = replace(split, concepts=concepts)
+    return Dataset(spec, classes, encoded)
 
 
 def _hold_out(

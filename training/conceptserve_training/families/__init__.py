@@ -1,7 +1,15 @@
 """The built-in families. A new one is a file here and an entry in FAMILIES."""
 
+from conceptserve_training.families.cbm import Cbm
+from conceptserve_training.families.linear import Linear
+from conceptserve_training.families.pcn import Pcn
+from conceptserve_training.families.protonet import ProtoNet
 from conceptserve_training.families.protopnet import ProtoPNet
 from conceptserve_training.families.senn import Senn
+from conceptserve_training.families.tree import Tree
+from conceptserve_training.families.whitening import Whitening
 from conceptserve_training.family import Family
 
-FAMILIES: dict[str, type[Family]] = {family.name: family for family in (ProtoPNet, Senn)}
+FAMILIES: dict[str, type[Family]] = {
+    family.name: family for family in (Cbm, Linear, Pcn, ProtoNet, ProtoPNet, Senn, Tree, Whitening)
+}

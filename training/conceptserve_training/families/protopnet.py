@@ -26,35 +26,26 @@ from sklearn.cluster import KMeans
 from torch import Tensor, nn
 
 from conceptserve.bundle.manifest import ConceptSpec, ImageSpec
-from conceptserve_training.data.feed import Feed
+from conceptserve_training.data.feed import Batch, Feed
+from conceptserve_training.exemplars import Grounding
 from conceptserve_training.family import (
     EXEMPLARS_PER_CONCEPT,
-    SMALL_IMAGE,
     Evidence,
     Family,
-    Grounding,
     Stage,
     Task,
 )
 from conceptserve_training.fitting.discriminant import discriminant_map
 from conceptserve_training.fitting.sparse_head import fit_sparse_head
-from conceptserve_training.networks import dinov2
-from conceptserve_training.networks.backbones import (
-    SMALL_CNN,
-    SmallCnn,
-    create_backbone,
-    pretrained_spec,
-)
-from conceptserve_training.recipe import Recipe
+from conceptserve_training.networks.backbones import BackboneRecipe, SmallCnn, create_backbone
+from conceptserve_training.networks.trunks import PooledBackbone, Trunk
 
 _NEIGHBOURS = 6  # a prototype is pruned unless half of its nearest images are of its own class
 _SAME_PATCH = 0.15  # of the median distance between prototypes; a cosine of about 0.98
 _INITIAL_IMAGES = 2000  # enough to estimate a covariance
 
 
-class ProtoPNetRecipe(Recipe):
-    backbone: str = "auto"
-    tuned_blocks: int = Field(default=0, ge=0)
+class ProtoPNetRecipe(BackboneRecipe):
     similarity: Literal["cosine", "paper"] = "cosine"
     prototypes_per_class: int = Field(default=10, ge=1)
     depth: int = Field(default=128, ge=2)
@@ -66,12 +57,6 @@ class ProtoPNetRecipe(Recipe):
     joint_epochs: int | None = Field(default=None, ge=0)
     batch_size: int = Field(default=32, ge=1)
     learning_rate: float = Field(default=3e-3, gt=0)
-
-    def backbone_for(self, images: ImageSpec) -> str:
-        if self.backbone != "auto":
-            return self.backbone
-        side = self.image_size or max(images.height, images.width)
-        return SMALL_CNN if side <= SMALL_IMAGE else dinov2.NAME
 
 
 class ProtoPNet(Family):
@@ -111,14 +96,6 @@ class ProtoPNet(Family):
         self.register_buffer("head", own * 10 / each if self.cosine else torch.where(own, 1, -0.5))
         self.register_buffer("bias", torch.zeros(classes))
 
-    @classmethod
-    def image_spec(cls, recipe: Recipe, typical: ImageSpec) -> ImageSpec:
-        assert isinstance(recipe, ProtoPNetRecipe)
-        backbone = recipe.backbone_for(typical)
-        if backbone == SMALL_CNN:
-            return super().image_spec(recipe, typical)
-        return pretrained_spec(backbone, recipe.image_size)
-
     def load_pretrained(self) -> None:
         self.backbone.load_pretrained()
 
@@ -152,14 +129,14 @@ class ProtoPNet(Family):
             patch_similarities=maps.unflatten(2, self.backbone.grid),
         )
 
-    def losses(self, x: Tensor, labels: Tensor) -> dict[str, Tensor]:
-        best = self.closeness(x).max(2).values  # N × prototypes
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        best = self.closeness(batch.x).max(2).values  # N × prototypes
         evidence = Evidence(
             activations=self._similarity(best), relevances=self.head[None], bias=self.bias
         )
-        own = self._owned_by(labels)
+        own = self._owned_by(batch.labels)
         return {
-            "classification": F.cross_entropy(self.logits(evidence), labels),
+            "classification": F.cross_entropy(self.logits(evidence), batch.labels),
             "cluster": -best.masked_fill(~own, -math.inf).amax(1).mean(),
             "separation": -best.masked_fill(own, -math.inf).amax(1).mean(),
         }
@@ -185,7 +162,7 @@ class ProtoPNet(Family):
         # What starts from pretrained weights or from a fit needs only small steps.
         top = {"add_on": rate / 10 if pretrained else rate, "prototypes": 3 * rate}
         body = {
-            f"backbone.{part}": rate / 100 if pretrained else rate
+            f"backbone.{part}": recipe.backbone_rate if pretrained else rate
             for part in self.backbone.trainable
         }
         joint_steps = 0 if not body else 60 if pretrained else 12_000
@@ -313,6 +290,10 @@ class ProtoPNet(Family):
 
     def probe_features(self, x: Tensor) -> Tensor:
         return self.backbone.pooled(x)
+
+    def new_trunk(self) -> Trunk:
+        assert isinstance(self.task.spec, ImageSpec)
+        return PooledBackbone(self.task.spec, self.recipe)
 
     def diagnose(self, feed: Feed) -> dict[str, float]:
         border = torch.ones(self.backbone.grid, device=self.sources.device)

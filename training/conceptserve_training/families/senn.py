@@ -2,13 +2,13 @@
 
     loss = cross-entropy + λ‖∇f − θᵀJh‖ + ξ‖x − decode(h)‖² + λ″‖h‖₁
 
-On a table the concepts h are the columns. On images they are the code of an autoencoder.
+On a table the concepts h are the columns. On images they are the code of an autoencoder. On either
+they can be a trained cbm's named concepts; x is then that model's features, and h is frozen.
 
 Departures from the paper: f is the logit, not the probability, so λ has another scale; there is a
 bias; and θ is centred across classes, which changes no probability.
 """
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -19,47 +19,46 @@ from torch import Tensor, nn
 from conceptserve.bundle.manifest import ConceptSpec, ImageSpec, TableSpec
 from conceptserve.errors import InvalidInputError, listed, quoted
 from conceptserve.inputs.rows import canonical
-from conceptserve_training.data.feed import Feed
-from conceptserve_training.family import Evidence, Family, Grounding, Stage, Task
+from conceptserve_training.data.feed import Batch, Feed
+from conceptserve_training.exemplars import Grounding
+from conceptserve_training.families.cbm import Cbm
+from conceptserve_training.family import Evidence, Family, Stage, Task
 from conceptserve_training.networks.convolutions import ImageDecoder, ImageEncoder
 from conceptserve_training.networks.scaling import TableScaling
-from conceptserve_training.recipe import Recipe
+from conceptserve_training.networks.trunks import Trunk
+from conceptserve_training.recipe import DescentRecipe
 
 _DIAGNOSED_EXAMPLES = 1000
+_RADIUS = 0.1  # of the neighbourhood in which stability is measured, in units of x
+_WIDTH = 64  # of the relevance network
 
 
-class SennRecipe(Recipe):
+class SennRecipe(DescentRecipe):
     concepts: tuple[str, ...] = ()  # tables: the columns to explain by; θ still reads them all
     learned_concepts: int = Field(default=16, ge=2)  # images
     robustness: float | None = Field(default=None, ge=0)  # λ
     reconstruction: float = Field(default=10.0, ge=0)  # ξ, on the mean over pixels
     sparsity: float = Field(default=1e-3, ge=0)  # λ″
-    epochs: int | None = Field(default=None, ge=1)
-    batch_size: int = Field(default=64, ge=1)
-    learning_rate: float = Field(default=3e-3, gt=0)
-    weight_decay: float = Field(default=0.01, ge=0)
 
 
 class Senn(Family):
     name = "senn"
+    takes_concept_model = True
     recipe_type = SennRecipe
     recipe: SennRecipe
 
     def __init__(self, task: Task, recipe: SennRecipe) -> None:
         super().__init__(task, recipe)
         classes = len(task.classes)
-        self.concepts: ColumnConcepts | LearnedConcepts
-        if isinstance(task.spec, TableSpec):
+        self.concepts: BorrowedConcepts | ColumnConcepts | LearnedConcepts
+        if isinstance(task.concept_model, Cbm):
+            self.concepts = BorrowedConcepts(task.concept_model)
+            self.caches_features = isinstance(task.spec, ImageSpec)
+            body: nn.Module = _bounded(task.concept_model.trunk.width)
+        elif isinstance(task.spec, TableSpec):
             assert isinstance(self.scaling, TableScaling)
             self.concepts = ColumnConcepts(task.spec, self.scaling.features, recipe.concepts)
-            # Bounded, so that θ stays tame on a row unlike any in training.
-            width = 64
-            body: nn.Module = nn.Sequential(
-                nn.Linear(len(self.scaling.features), width),
-                nn.Tanh(),
-                nn.Linear(width, width),
-                nn.Tanh(),
-            )
+            body = _bounded(len(self.scaling.features))
         else:
             if recipe.concepts:
                 raise InvalidInputError(
@@ -67,13 +66,17 @@ class Senn(Family):
                     "choose how many with --set learned_concepts=N"
                 )
             self.concepts = LearnedConcepts(task.spec, recipe.learned_concepts)
-            width = 64
-            body = ImageEncoder(task.spec, channels=8, width=width)
+            body = ImageEncoder(task.spec, channels=8, width=_WIDTH)
         # No BatchNorm anywhere: it would couple the input gradients of a batch's examples.
-        output = nn.Linear(width, classes * self.concepts.count)
+        output = nn.Linear(_WIDTH, classes * self.concepts.count)
         nn.init.zeros_(output.weight)  # θ starts constant, and varies only where that pays
         self.relevance = nn.Sequential(body, output, nn.Unflatten(1, (classes, -1)))
         self.bias = nn.Parameter(torch.zeros(classes))
+
+    def encode(self, raw: Tensor) -> Tensor:
+        if isinstance(self.concepts, BorrowedConcepts):
+            return self.concepts.features(raw)
+        return super().encode(raw)
 
     def evidence(self, x: Tensor) -> Evidence:
         theta = self.relevance(x)  # N × classes × concepts
@@ -83,15 +86,15 @@ class Senn(Family):
             bias=self.bias - self.bias.mean(),
         )
 
-    def losses(self, x: Tensor, labels: Tensor) -> dict[str, Tensor]:
-        x = x.detach().requires_grad_()
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        x = batch.x.detach().requires_grad_()
         evidence = self.evidence(x)
         logits = self.logits(evidence)
         # A random direction over the classes: its residual's mean square is that of the whole
         # Jacobian's, for one backward pass.
         residual = robustness_residual(x, evidence, torch.randn_like(logits))
         losses = {
-            "classification": F.cross_entropy(logits, labels),
+            "classification": F.cross_entropy(logits, batch.labels),
             "robustness": residual.norm(dim=1).mean(),
         }
         if isinstance(self.concepts, LearnedConcepts):
@@ -111,10 +114,9 @@ class Senn(Family):
         else:
             robustness, steps, most_epochs = 0.1, 4000, 100
         weights["robustness"] = robustness if recipe.robustness is None else recipe.robustness
-        epochs = min(math.ceil(steps * recipe.batch_size / self.task.examples), most_epochs)
         stage = Stage(
             name="joint",
-            epochs=recipe.epochs or epochs,
+            epochs=recipe.epochs_for(self.task.examples, steps, most_epochs),
             learning_rates=rates,
             loss_weights=weights,
             batch_size=recipe.batch_size,
@@ -124,19 +126,19 @@ class Senn(Family):
         return [stage]
 
     def describe_concepts(self, count: int) -> list[ConceptSpec]:
-        if isinstance(self.concepts, ColumnConcepts):
-            return self.concepts.specs
-        return super().describe_concepts(count)
+        if isinstance(self.concepts, LearnedConcepts):
+            return super().describe_concepts(count)
+        return self.concepts.specs
 
     def ground(self, feed: Feed) -> list[list[Grounding]]:
         real = super().ground(feed)
-        if isinstance(self.concepts, ColumnConcepts):
+        if not isinstance(self.concepts, LearnedConcepts):
             return real
         images = self.concepts.synthesise(feed.collect("val", self.concepts))
         with torch.no_grad():
             activations = self.concepts(self.encode(images)).diagonal().tolist()
         return [
-            [*examples, Grounding(synthetic=image, activation=activation)]
+            [*examples, Grounding(synthetic=image.cpu().numpy(), activation=activation)]
             for examples, image, activation in zip(real, images, activations, strict=True)
         ]
 
@@ -146,8 +148,15 @@ class Senn(Family):
         )
         return hidden
 
+    def new_trunk(self) -> Trunk:
+        if self.task.concept_model:
+            return self.task.concept_model.new_trunk()
+        if isinstance(self.task.spec, TableSpec):
+            return super().new_trunk()
+        return Trunk(self.scaling, ImageEncoder(self.task.spec, 24, 128), 128, usual_steps=7500)
+
     def diagnose(self, feed: Feed) -> dict[str, float]:
-        """Two signs of θ doing the work that the explanation credits to the concepts."""
+        """How steady θ is, and whether it does the work that the concepts are credited with."""
         random = torch.Generator().manual_seed(self.recipe.seed)
         chosen = torch.randperm(len(feed.labels("val")), generator=random)[:_DIAGNOSED_EXAMPLES]
         x, labels = feed.take("val", chosen).requires_grad_(), feed.labels("val")[chosen]
@@ -167,8 +176,39 @@ class Senn(Family):
         right = self.logits(shuffled).argmax(1) == labels
         return {
             "val_relevance_gradient_share": float(share.mean()),
+            "val_relevance_lipschitz": self._lipschitz(x.detach(), predicted, random),
             "val_shuffled_concepts_accuracy": float(right.float().mean()),
         }
+
+    def _lipschitz(self, x: Tensor, predicted: Tensor, random: torch.Generator) -> float:
+        """The mean of max ‖θ(x′) − θ(x)‖ / ‖h(x′) − h(x)‖ over x′ near x, for the predicted class.
+
+        The maximum is sought by projected gradient ascent, so this is a lower bound.
+        """
+
+        def explained(x: Tensor) -> tuple[Tensor, Tensor]:
+            evidence = self.calibrated(self.evidence(x))
+            return (evidence.relevances * predicted[:, :, None]).sum(1), evidence.activations
+
+        def unit(direction: Tensor) -> Tensor:
+            return F.normalize(direction.flatten(1), dim=1).view_as(x)
+
+        theta, h = explained(x)
+        offset = _RADIUS * unit(torch.randn(x.shape, generator=random))
+        worst = torch.zeros(len(x))
+        for _ in range(10):
+            with torch.enable_grad():
+                near_theta, near_h = explained(x + offset.requires_grad_())
+                ratio = (near_theta - theta).norm(dim=1) / (near_h - h).norm(dim=1).clamp(min=1e-6)
+                (gradient,) = torch.autograd.grad(ratio.sum(), offset)
+            worst = worst.maximum(ratio.detach())
+            offset = _RADIUS * unit(offset.detach() + _RADIUS * unit(gradient))
+        return float(worst.mean())
+
+
+def _bounded(inputs: int) -> nn.Module:
+    """So that θ stays tame on an input unlike any in training."""
+    return nn.Sequential(nn.Linear(inputs, _WIDTH), nn.Tanh(), nn.Linear(_WIDTH, _WIDTH), nn.Tanh())
 
 
 def robustness_residual(x: Tensor, evidence: Evidence, direction: Tensor) -> Tensor:
@@ -176,6 +216,28 @@ def robustness_residual(x: Tensor, evidence: Evidence, direction: Tensor) -> Ten
     weights = direction[:, :, None] * evidence.activations[:, None]  # N × classes × concepts
     (residual,) = torch.autograd.grad(evidence.relevances, x, weights, create_graph=True)
     return residual.flatten(1)
+
+
+class BorrowedConcepts(nn.Module):
+    """A trained cbm's concepts, which stay as they are."""
+
+    def __init__(self, cbm: Cbm) -> None:
+        super().__init__()
+        self.cbm = cbm.eval()
+        self.count = len(cbm.typical)
+
+    @property
+    def specs(self) -> list[ConceptSpec]:
+        return self.cbm.describe_concepts(self.count)
+
+    def train(self, mode: bool = True) -> "BorrowedConcepts":
+        return super().train(False)
+
+    def features(self, raw: Tensor) -> Tensor:
+        return self.cbm.probe_features(self.cbm.encode(raw))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.cbm.scores(self.cbm.concepts(features)) - self.cbm.typical
 
 
 class ColumnConcepts(nn.Module):

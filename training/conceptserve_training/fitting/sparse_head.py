@@ -7,16 +7,15 @@ from scipy.optimize import Bounds, minimize
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
-_RIDGE = 0.05  # over the number of examples; shares weight among concepts that agree
-
 
 def fit_sparse_head(
-    activations: Tensor, labels: Tensor, penalties: Tensor, *, signed: bool
+    activations: Tensor, labels: Tensor, penalties: Tensor, *, signed: bool, ridge: float = 0.05
 ) -> tuple[Tensor, Tensor]:
     """Minimises cross-entropy + Σ penalties × |weights|. Returns the weights and a centred bias.
 
     `penalties` is classes × concepts. Each weight is a non-negative part minus, if `signed`, a
     second one. That makes the L1 term smooth, and L-BFGS-B leaves parts exactly on their bound.
+    The `ridge`, over the number of examples, shares weight among concepts that agree.
     """
     classes, concepts = penalties.shape
     signs = torch.tensor([1.0, -1.0] if signed else [1.0]).double()
@@ -33,7 +32,7 @@ def fit_sparse_head(
             vector = torch.tensor(point, requires_grad=True)
             parts, weights, bias = unpack(vector)
             loss = F.cross_entropy(F.linear(x, weights, bias), labels) + (penalties * parts).sum()
-            loss = loss + _RIDGE / len(x) * weights.square().sum()
+            loss = loss + ridge / len(x) * weights.square().sum()
             return loss.item(), torch.autograd.grad(loss, vector)[0].numpy()
 
     lowest = np.zeros(classes + len(signs) * classes * concepts)

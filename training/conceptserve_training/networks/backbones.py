@@ -1,21 +1,46 @@
 """Networks that turn an image into a grid of patch features."""
 
+import sys
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, Literal
 
 import timm
 import torch
 import torch.nn.functional as F
+from pydantic import Field, NonNegativeInt
 from torch import Tensor, nn
 
 from conceptserve.bundle.manifest import ImageSpec
 from conceptserve.errors import ConceptServeError, InvalidInputError, listed, quoted
 from conceptserve_training.networks import dinov2
 from conceptserve_training.networks.scaling import PixelScaling
+from conceptserve_training.recipe import SMALL_IMAGE, Recipe
 
 SMALL_CNN = "small-cnn"
+TunedBlocks = NonNegativeInt | Literal["all"]
 
 _FULL_CONTRAST = 0.25  # on the small CNN's scale of −1 to 1: 32 grey levels
+
+
+class BackboneRecipe(Recipe):
+    backbone: str = "auto"
+    tuned_blocks: TunedBlocks = 0
+    backbone_rate: float = Field(default=3e-5, gt=0)
+
+    def backbone_for(self, images: ImageSpec) -> str:
+        if self.backbone != "auto":
+            return self.backbone
+        side = self.image_size or max(images.height, images.width)
+        return SMALL_CNN if side <= SMALL_IMAGE else dinov2.NAME
+
+    def image_spec(self, typical: ImageSpec) -> ImageSpec:
+        name = self.backbone_for(typical)
+        if name == SMALL_CNN:
+            return super().image_spec(typical)
+        side = self.image_size or (
+            dinov2.SIDE if name == dinov2.NAME else _create(name).pretrained_cfg["input_size"][-1]
+        )
+        return ImageSpec(height=side, width=side, channels=3)
 
 
 class Backbone(nn.Module, ABC):
@@ -52,14 +77,8 @@ class Backbone(nn.Module, ABC):
         return torch.cat([summary, patches.mean(1)], dim=1)
 
 
-def create_backbone(name: str, spec: ImageSpec, tuned_blocks: int) -> Backbone:
+def create_backbone(name: str, spec: ImageSpec, tuned_blocks: TunedBlocks) -> Backbone:
     return SmallCnn(spec) if name == SMALL_CNN else TimmBackbone(name, spec, tuned_blocks)
-
-
-def pretrained_spec(name: str, side: int | None) -> ImageSpec:
-    """The input that a pretrained backbone takes, at `side` pixels if that is given."""
-    usual = dinov2.SIDE if name == dinov2.NAME else _create(name).pretrained_cfg["input_size"][-1]
-    return ImageSpec(height=side or usual, width=side or usual, channels=3)
 
 
 class SmallCnn(Backbone):
@@ -132,7 +151,7 @@ class TimmBackbone(Backbone):
 
     pretrained = True
 
-    def __init__(self, name: str, spec: ImageSpec, tuned_blocks: int) -> None:
+    def __init__(self, name: str, spec: ImageSpec, tuned_blocks: TunedBlocks) -> None:
         super().__init__()
         self._name = name
         self._options: dict[str, object] = {"num_classes": 0}
@@ -143,11 +162,15 @@ class TimmBackbone(Backbone):
         self.net.eval()
         self.scaling = PixelScaling(self.net.pretrained_cfg["mean"], self.net.pretrained_cfg["std"])
         self.width = self.net.num_features
-        self._tuned = tuned_blocks
-        self._cut = bool(tuned_blocks) and type(self.net) is timm.models.VisionTransformer
+        self._whole = tuned_blocks == "all"
+        self._tuned = sys.maxsize if tuned_blocks == "all" else tuned_blocks
+        is_plain_transformer = type(self.net) is timm.models.VisionTransformer
+        self._cut = bool(tuned_blocks) and not self._whole and is_plain_transformer
         self.frozen_is_costly = self._cut or not tuned_blocks
         self._channels_first, self.grid = self._layout(spec)
-        self.trainable = [f"net.{part}" for part in self._top(tuned_blocks, spec)]
+        self.trainable = [f"net.{part}" for part in self._top(self._tuned, spec)]
+        if not self._cut and self._channels_first:
+            self.net.to(memory_format=torch.channels_last)
 
     def load_pretrained(self) -> None:
         try:
@@ -163,8 +186,8 @@ class TimmBackbone(Backbone):
         self.net.load_state_dict(source.state_dict())
 
     def train(self, mode: bool = True) -> "TimmBackbone":
-        """Small batches would spoil the pretrained normalisation statistics."""
-        return super().train(False)
+        """Frozen layers rely on the pretrained normalisation statistics."""
+        return super().train(mode and self._whole)
 
     def frozen(self, image: Tensor) -> Tensor:
         x: Tensor = self.scaling(image)

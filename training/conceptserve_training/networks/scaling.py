@@ -55,6 +55,9 @@ class TableScaling(nn.Module):
         self.register_buffer("scale", torch.tensor([column.scale for column in columns]))
 
     def forward(self, features: Tensor) -> Tensor:
+        return (self.unscaled(features) - self.mean) / self.scale
+
+    def unscaled(self, features: Tensor) -> Tensor:
+        """The same features, with numbers in the table's own units."""
         values = features.index_select(1, self.columns)
-        one_hot = (values == self.categories).float()
-        return torch.where(self.numeric, (values - self.mean) / self.scale, one_hot)
+        return torch.where(self.numeric, values, (values == self.categories).float())

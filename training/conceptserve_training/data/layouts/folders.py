@@ -22,7 +22,7 @@ def read_folders(root: Path) -> list[Example]:
     for parent, split in (parents or {root: None}).items():
         for folder in _subfolders(parent):
             label = unicodedata.normalize("NFC", folder.name)  # macOS stores accents apart
-            for file in _files(folder):
+            for file in files_under(folder):
                 if file.suffix.lower() in images.SUFFIXES:
                     examples.append(Example(file, label, split, str(file)))
                 else:
@@ -46,7 +46,9 @@ def _subfolders(folder: Path) -> list[Path]:
     return [path for path in visible(folder) if path.is_dir()]
 
 
-def _files(folder: Path) -> list[Path]:
+def files_under(folder: Path) -> list[Path]:
     return [
-        file for path in visible(folder) for file in (_files(path) if path.is_dir() else [path])
+        file
+        for path in visible(folder)
+        for file in (files_under(path) if path.is_dir() else [path])
     ]

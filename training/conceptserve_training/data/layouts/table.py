@@ -54,7 +54,7 @@ def read_csv(path: Path, label_column: str | None, split: Split | None = None) -
                 )
             split = SPLIT_NAMES[canonical(named)]
         content = path.parent / row[path_column].replace("\\", "/") if path_column else row
-        examples.append(Example(content, label, split, origin))
+        examples.append(Example(content, label, split, origin, row))
     return Source("image" if path_column else "table", examples, label_column)
 
 

@@ -1,0 +1,69 @@
+"""conceptserve evaluate"""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from conceptserve.cli.training import AsJson, Data
+from conceptserve.errors import InvalidInputError
+from conceptserve.runtime.devices import DeviceChoice
+
+
+def evaluate(
+    bundle: Annotated[Path, typer.Argument(help="A bundle, or a model's folder.")],
+    data: Data,
+    split: Annotated[
+        Literal["train", "val", "test", "all"] | None,
+        typer.Option(help="By default the test split, or all if the data marks none."),
+    ] = None,
+    ways: Annotated[
+        int | None,
+        typer.Option(min=2, help="protonet: measure episodes among this many of DATA's classes."),
+    ] = None,
+    shots: Annotated[
+        int | None, typer.Option(min=1, help="With --ways: examples of each class. [default: 1]")
+    ] = None,
+    device: Annotated[DeviceChoice, typer.Option(help="Where to run the model.")] = "auto",
+    as_json: AsJson = False,
+) -> None:
+    """Measure a bundle's ONNX file on labelled data.
+
+    \b
+    Examples:
+      conceptserve evaluate exported/flowers photos/ --json
+      conceptserve evaluate exported/letters other-letters/ --ways 5 --shots 1
+    """
+    from conceptserve_training import evaluation
+
+    if ways:
+        result = evaluation.evaluate_few_shot(bundle, data, split, device, ways, shots or 1)
+    elif shots:
+        raise InvalidInputError("--shots: expected --ways with it")
+    else:
+        result = evaluation.evaluate(bundle, data, split, device)
+    scores = result.scores
+    if as_json:
+        header = {"model": result.model, "version": result.version, "split": result.split}
+        typer.echo(json.dumps(header | dataclasses.asdict(scores)))
+        return
+    if not isinstance(scores, evaluation.Scores):
+        typer.echo(
+            f"{result.model} version {result.version}, in {scores.episodes} episodes among "
+            f"{scores.classes} classes, of which it already knew {scores.known_classes}:\n"
+            f"  {scores.ways}-way {scores.shots}-shot accuracy {scores.accuracy:.2%} "
+            f"± {scores.interval:.2%}"
+        )
+        return
+    which = (
+        f"all {scores.examples} examples, including any that it was trained on"
+        if result.split == "all"
+        else f"the {result.split} split, {scores.examples} examples"
+    )
+    typer.echo(
+        f"{result.model} version {result.version}, on {which}:\n"
+        f"  accuracy {scores.accuracy:.2%}, log loss {scores.log_loss:.3f}, "
+        f"calibration error {scores.calibration_error:.3f}"
+    )

@@ -1,0 +1,49 @@
+"""A black box on a model's own backbone and split, to show what its explanations cost."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from conceptserve_training.data.feed import Feed
+from conceptserve_training.data.splits import Dataset
+from conceptserve_training.family import Evidence, Family, Stage, TrunkFamily
+from conceptserve_training.recipe import DescentRecipe
+from conceptserve_training.scoring import accuracy
+from conceptserve_training.trainer import fit
+
+
+class BlackBox(TrunkFamily):
+    """A linear head on features that mean nothing by themselves. It is never exported."""
+
+    name = "black box"
+
+    def __init__(self, model: Family) -> None:
+        super().__init__(model.task, model.recipe, model.new_trunk())
+        self.head = nn.Linear(self.trunk.width, len(model.task.classes))
+        nn.init.zeros_(self.head.weight)
+
+    def evidence(self, x: Tensor) -> Evidence:
+        return Evidence(
+            activations=self.trunk(x), relevances=self.head.weight[None], bias=self.head.bias
+        )
+
+    def stages(self) -> Sequence[Stage]:
+        recipe = self.recipe if isinstance(self.recipe, DescentRecipe) else DescentRecipe()
+        return [self.descent(self.name, recipe, ["head"], classification=1)]
+
+
+def baseline_metrics(model: Family, dataset: Dataset) -> dict[str, float]:
+    """Trains the black box, and leaves the random state as it was."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(model.recipe.seed)
+        black_box = BlackBox(model)
+        black_box.load_pretrained()
+        feed = Feed(black_box, dataset, model.recipe)
+        fit(black_box, feed)
+        return {
+            f"{split}_baseline_accuracy": accuracy(
+                feed.collect(split, black_box), feed.labels(split)
+            )
+            for split in feed.held_out
+        }

@@ -1,0 +1,89 @@
+"""The checks that every family must pass, the built-in ones and a user's own."""
+
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+
+from conceptserve.bundle.manifest import ACTIVATIONS, LOGITS, RELEVANCES
+from conceptserve.bundle.reading import open_bundle
+from conceptserve.errors import ConceptServeError
+from conceptserve.predictor import Predictor
+from conceptserve_training.data import easy
+from conceptserve_training.data.feed import Feed
+from conceptserve_training.data.sources import read_source
+from conceptserve_training.family import Family
+from conceptserve_training.pipeline import train
+from conceptserve_training.preparation import prepare
+from conceptserve_training.trainer import fit
+
+_LEARNED = 0.9  # test accuracy, where chance is a third
+
+
+def check_family(family: type[Family], settings: Mapping[str, object] | None = None) -> None:
+    """Trains the family twice on a small, easy task for each kind of input that it takes.
+
+    Raises ConceptServeError, naming the check, unless ONNX matches PyTorch, the terms add up, an
+    input gets the same answer alone and in any batch, it learns, a seed repeats its weights, and
+    it trains on a batch of one.
+    """
+    for kind in family.input_kinds:
+        with tempfile.TemporaryDirectory() as scratch:
+            _check(family, kind, dict(settings or {}), Path(scratch))
+
+
+def _check(family: type[Family], kind: str, settings: dict[str, object], folder: Path) -> None:
+    @contextmanager
+    def check(title: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # a family's own code may raise anything
+            raise ConceptServeError(
+                f"{family.name} on {kind} data fails the check that {title}: {error}"
+            ) from error
+
+    data = easy.write(kind, folder, with_concepts=family.needs_concept_labels)
+    if family.needs_concept_labels:
+        settings = {"concepts": easy.CONCEPTS} | settings
+    with check("it trains, ONNX matches PyTorch, and the terms add up"):
+        path = train(family, data, name="check", settings=settings, out=folder, checkpoints=folder)
+    bundle = open_bundle(path)
+    model, dataset = prepare(family, family.recipe_type.from_settings(settings), read_source(data))
+
+    with check("an input gets the same answer alone and in any batch"):
+        _compare_batches(Predictor(bundle, "cpu", max_batch=32), dataset.splits["test"].inputs[:32])
+    with check("it learns"):
+        if (accuracy := bundle.manifest.metrics["test_accuracy"]) < _LEARNED:
+            raise ValueError(f"its accuracy is {accuracy:.0%}; expected {_LEARNED:.0%} or more")
+    with check("a seed gives the same model again"):
+        model.load_pretrained()
+        feed = Feed(model, dataset, model.recipe)
+        fit(model, feed)
+        first = load_file(next(folder.glob("*.safetensors")))
+        for name, tensor in model.state_dict().items():
+            if not tensor.equal(first[name]):
+                raise ValueError(f"{name} differs; draw random numbers from torch or `recipe.seed`")
+    with check("it trains on a batch of one"):
+        if any(stage.epochs and not stage.draw for stage in model.stages()):
+            losses = model.train().requires_grad_().losses(feed.batch(torch.tensor([0])))
+            if broken := [name for name, loss in losses.items() if not loss.isfinite()]:
+                raise ValueError(f"the loss {broken[0]!r} is not finite")
+
+
+def _compare_batches(predictor: Predictor, inputs: np.ndarray) -> None:
+    def answers(rows: np.ndarray) -> dict[str, np.ndarray]:
+        outputs = predictor.compute(inputs[rows])
+        terms = outputs[RELEVANCES] * outputs[ACTIVATIONS][:, None]
+        return {"logits": outputs[LOGITS], "terms": terms}
+
+    everything = np.arange(len(inputs))
+    together = answers(everything)
+    for rows in (*everything[:, None], everything[::-3]):
+        for name in ("logits", "terms"):
+            gap = np.abs(answers(rows)[name] - together[name][rows]).max()
+            if not gap <= 1e-4 * max(1, np.abs(together[name]).max()):
+                raise ValueError(f"its {name} move by {gap:.2g} in a batch of {len(rows)}")

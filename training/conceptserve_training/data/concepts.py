@@ -1,0 +1,136 @@
+"""Concept labels, given for each example or for each class. Needs no torch."""
+
+from collections import Counter
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import numpy as np
+
+from conceptserve.bundle.manifest import Record
+from conceptserve.errors import InvalidInputError, listed, quoted
+from conceptserve.inputs import tables
+from conceptserve.inputs.rows import canonical, is_missing, parse_number
+from conceptserve_training import progress
+from conceptserve_training.data.examples import Example
+from conceptserve_training.data.profiling import spellings
+
+MISSING = -1
+
+_MAX_VALUES = 30
+_NO_YES = {
+    **dict.fromkeys(["0", "no", "n", "false", "absent"], 0),
+    **dict.fromkeys(["1", "yes", "y", "true", "present"], 1),
+}
+
+
+class NamedConcept(Record):
+    name: str
+    values: tuple[str, ...] = ()  # empty if it is simply absent (0) or present (1)
+
+    def index(self, cells: Sequence[str]) -> list[int]:
+        known = {canonical(value): i for i, value in enumerate(self.values)} or _NO_YES
+        found = {cell: known.get(canonical(_tidy(cell)), MISSING) for cell in set(cells)}
+        return [found[cell] for cell in cells]
+
+
+class Vocabulary(Record):
+    concepts: tuple[NamedConcept, ...]
+    by_class: tuple[tuple[int, ...], ...] = ()  # classes × concepts; empty if given by example
+
+    def encode(self, examples: Sequence[Example], labels: np.ndarray) -> np.ndarray:
+        """Examples × concepts. An empty cell, or a value not seen in training, is MISSING."""
+        if self.by_class:
+            return np.array(self.by_class, np.int64)[labels]
+        columns = []
+        for concept in self.concepts:
+            cells = [(example.cells or {}).get(concept.name, "") for example in examples]
+            columns.append(concept.index(cells))
+            pairs = zip(cells, columns[-1], strict=True)
+            if unseen := {cell for cell, i in pairs if i == MISSING and not is_missing(cell)}:
+                progress.say(
+                    f"Counting {listed(sorted(unseen))} as a missing {concept.name!r}: "
+                    "no training example has it."
+                )
+        return np.array(columns, np.int64).T.copy()
+
+
+def concepts_by_example(examples: Sequence[Example], wanted: Sequence[str]) -> Vocabulary:
+    """From these columns of the training examples' own rows."""
+    rows = [example.cells for example in examples if example.cells is not None]
+    if not rows:
+        raise InvalidInputError(
+            f"concepts: got {listed(wanted)}, but the data has no columns; list the images and "
+            "their concepts in a CSV file, or give concepts by class with --class-concepts"
+        )
+    return Vocabulary(concepts=_profile(rows, _match(wanted, list(rows[0]))))
+
+
+def concepts_by_class(path: Path, classes: Sequence[str], wanted: Sequence[str]) -> Vocabulary:
+    """From a CSV file with a class in each row's first cell. By default, all other columns."""
+    if not path.is_file():
+        raise InvalidInputError(f"{path} doesn't exist; expected a CSV file with a row a class")
+    by_class: dict[str, dict[str, str]] = {}
+    for line, row in tables.read_rows(path):
+        label = row.pop(next(iter(row)))
+        if by_class.setdefault(canonical(_tidy(label)), row) != row:
+            raise InvalidInputError(
+                f"{path}, line {line}: got the class {quoted(label)} again; expected one row each"
+            )
+    if absent := [name for name in classes if canonical(name) not in by_class]:
+        raise InvalidInputError(
+            f"{path} has no row for {listed(absent)}; expected every class in its first column, "
+            f"which holds {listed(by_class, absent[0]) or 'nothing'}"
+        )
+    rows = [by_class[canonical(name)] for name in classes]
+    concepts = _profile(rows, _match(wanted or ["*"], list(rows[0])))
+    columns = [concept.index([row[concept.name] for row in rows]) for concept in concepts]
+    return Vocabulary(concepts=concepts, by_class=tuple(zip(*columns, strict=True)))
+
+
+def _match(wanted: Sequence[str], columns: list[str]) -> list[str]:
+    """Each of `wanted` is a column's name, or a pattern such as has_*."""
+    matched = []
+    for pattern in wanted:
+        found = [name for name in columns if canonical(name) == canonical(pattern)]
+        found = found or [n for n in columns if fnmatchcase(canonical(n), canonical(pattern))]
+        if not found:
+            raise InvalidInputError(
+                f"concepts: got {quoted(pattern)}; expected a column besides the label: "
+                f"{listed(columns, pattern) or 'there are none'}"
+            )
+        matched += found
+    return list(dict.fromkeys(matched))
+
+
+def _profile(rows: Sequence[dict[str, str]], names: list[str]) -> tuple[NamedConcept, ...]:
+    concepts = []
+    for name in names:
+        cells = [_tidy(row[name]) for row in rows if not is_missing(row.get(name))]
+        values = spellings(cells)
+        fractions = [v for v in values if (number := parse_number(v)) and not number.is_integer()]
+        if fractions or len(values) > _MAX_VALUES:
+            raise InvalidInputError(
+                f"concepts: {name!r} has values such as {listed((fractions or values)[:3])}; "
+                f"expected yes and no, or up to {_MAX_VALUES} categories. Put numbers into bins"
+            )
+        is_yes_or_no = all(canonical(value) in _NO_YES for value in values)
+        concept = NamedConcept(name=name, values=() if is_yes_or_no else tuple(sorted(values)))
+        counts = Counter(concept.index(cells))
+        if len(counts) < 2:
+            progress.say(f"Leaving out the concept {name!r}: it never varies in training.")
+            continue
+        if lone := [v for i, v in enumerate(concept.values) if counts[i] == 1 and len(cells) > 200]:
+            progress.say(f"Only one example has {listed(lone)} as its {name!r}. Is it misspelt?")
+        concepts.append(concept)
+    if not concepts:
+        raise InvalidInputError(
+            f"concepts: none of {listed(names)} has two different values in the training data"
+        )
+    return tuple(concepts)
+
+
+def _tidy(cell: str) -> str:
+    """A data frame saves 1 as 1.0 in a column with gaps."""
+    whole = cell.removesuffix(".0")
+    return whole if whole.lstrip("-").isdecimal() else cell

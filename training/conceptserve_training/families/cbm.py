@@ -1,0 +1,179 @@
+"""Concept bottleneck model (Koh et al., 2020): input → named concepts → linear head.
+
+    independent   the head is fitted to the true concepts
+    sequential    the head is fitted to the predicted concepts
+    joint         cross-entropy + λ · concept loss, end to end
+
+Departures from the paper: the head reads probabilities in every mode, never logits, so a corrected
+concept is simply 0 or 1; the joint head starts as the independent one; λ weighs the mean over
+concepts.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from sklearn.metrics import f1_score
+from torch import Tensor, nn
+
+from conceptserve.bundle.manifest import ConceptSpec
+from conceptserve_training.data.concepts import MISSING
+from conceptserve_training.data.examples import Split
+from conceptserve_training.data.feed import Batch, Feed
+from conceptserve_training.exemplars import Grounding
+from conceptserve_training.family import Evidence, Stage, Task, TrunkFamily, strongest
+from conceptserve_training.fitting.sparse_head import fit_sparse_head
+from conceptserve_training.networks.concept_layer import ConceptLayer, ConceptRecipe
+from conceptserve_training.scoring import accuracy
+
+_CORRECTED_PERCENTS = (25, 50, 75, 100)
+
+
+class CbmRecipe(ConceptRecipe):
+    mode: Literal["independent", "sequential", "joint"] = "independent"
+    hard: bool = False
+
+
+class Cbm(TrunkFamily):
+    name = "cbm"
+    needs_concept_labels = True
+    recipe_type = CbmRecipe
+    recipe: CbmRecipe
+
+    typical: Tensor  # scores: the training mean
+    used: Tensor  # scores: 0 for the commoner of two values, which only mirrors the other
+
+    def __init__(self, task: Task, recipe: CbmRecipe) -> None:
+        super().__init__(task, recipe)
+        assert task.vocabulary is not None
+        self.names = [concept.name for concept in task.vocabulary.concepts]
+        self.concepts = ConceptLayer(self.trunk.width, task.vocabulary)
+        count = len(self.concepts.specs)
+        self.head = nn.Linear(count, len(task.classes))
+        self.register_buffer("typical", torch.zeros(count))
+        self.register_buffer("used", torch.ones(count))
+
+    def concept_logits(self, x: Tensor) -> Tensor:
+        logits: Tensor = self.concepts(self.trunk(x))
+        return logits
+
+    def scores(self, logits: Tensor, hard: bool | None = None) -> Tensor:
+        """What the head reads. Hard scores pass on the gradient of the soft ones."""
+        distributions = logits.softmax(2)
+        if self.recipe.hard if hard is None else hard:
+            gradient = distributions - distributions.detach() if self.training else 0
+            distributions = self.concepts.one_hot(logits.argmax(2)) + gradient
+        return self.concepts.scores(distributions)
+
+    def evidence(self, x: Tensor) -> Evidence:
+        return self._from_scores(self.scores(self.concept_logits(x)))
+
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        logits = self.concept_logits(batch.x)
+        evidence = self._from_scores(self.scores(logits))
+        return {
+            "classification": F.cross_entropy(self.logits(evidence), batch.labels),
+            "concepts": self.concepts.loss(logits, batch.concepts),
+        }
+
+    def stages(self) -> Sequence[Stage]:
+        recipe = self.recipe
+        if recipe.mode == "joint":
+            weights = {"classification": 1, "concepts": recipe.concept_weight}
+            first = self.descent("joint", recipe, ["concepts", "head"], **weights)
+            first = replace(first, keep_best=False)  # the most accurate may have worse concepts
+        else:
+            first = self.descent("concepts", recipe, ["concepts"], concepts=1)
+            first = replace(first, validate=self._validate_concepts)
+        return [replace(first, hook=self.initialise), Stage(name="head", hook=self.fit_head)]
+
+    def initialise(self, feed: Feed) -> None:
+        self.concepts.weigh_rare_values(feed.concepts("train"), self.recipe.balance)
+        truth = self.concepts.truth(feed.concepts("train"))
+        frequency, groups = truth.nanmean(0), [spec.group for spec in self.concepts.specs]
+        for group in set(groups) - {""}:
+            if groups.count(group) == 2:
+                first = groups.index(group)
+                self.used[first + int(frequency[first + 1] > frequency[first])] = 0
+        if self.recipe.mode == "joint":
+            self._fit(truth.where(~truth.isnan(), frequency), feed.labels("train"))
+
+    def fit_head(self, feed: Feed) -> None:
+        predicted = self.scores(feed.collect("train", self.concept_logits))
+        self.typical = predicted.mean(0)
+        if self.recipe.mode == "sequential":
+            self._fit(predicted, feed.labels("train"))
+        elif self.recipe.mode == "independent":  # a missing label takes the prediction's place
+            truth = self.concepts.truth(feed.concepts("train"))
+            self._fit(truth.where(~truth.isnan(), predicted), feed.labels("train"))
+
+    def describe_concepts(self, count: int) -> list[ConceptSpec]:
+        measure = "presence" if self.recipe.hard else "probability"
+        return [
+            spec.model_copy(update={"measure": measure, "offset": typical})
+            for spec, typical in zip(self.concepts.specs, self.typical.tolist(), strict=True)
+        ]
+
+    def ground(self, feed: Feed) -> list[list[Grounding]]:
+        """The surest of the training examples that are labelled with each concept."""
+        logits = feed.collect("train", self.concept_logits)
+        labelled = self.concepts.truth(feed.concepts("train")) == 1
+        rank = self.scores(logits, hard=False).where(labelled, -torch.inf)
+        return strongest(self.scores(logits) - self.typical, rank)
+
+    def diagnose(self, feed: Feed) -> dict[str, float]:
+        return {
+            f"{split}_{name}": value
+            for split in feed.held_out
+            for name, value in self._measure(feed, split).items()
+        }
+
+    def _measure(self, feed: Feed, split: Split) -> dict[str, float]:
+        logits, given = feed.collect(split, self.concept_logits), feed.concepts(split)
+
+        def accuracy_on(scores: Tensor) -> float:
+            return accuracy(self.logits(self._from_scores(scores)), feed.labels(split))
+
+        soft, hard = (accuracy_on(self.scores(logits, hard)) for hard in (False, True))
+        figures, f1 = {"soft_minus_hard_accuracy": soft - hard}, []
+        for name, truth, guess in zip(self.names, given.T, logits.argmax(2).T, strict=True):
+            truth, guess = truth[truth != MISSING].cpu(), guess[truth != MISSING].cpu()
+            if len(truth):
+                figures[f"concept_accuracy/{name}"] = float((truth == guess).double().mean())
+                f1.append(f1_score(truth, guess, average="macro"))
+        if not f1:  # nothing in this split has a concept label
+            return figures
+        figures["concept_macro_f1"] = float(sum(f1) / len(f1))
+
+        # Each example has its concepts corrected in a random order of its own.
+        random = torch.Generator().manual_seed(self.recipe.seed)
+        turns = torch.rand(given.shape, generator=random).argsort(1).to(given.device)
+        for percent in _CORRECTED_PERCENTS:
+            corrected = turns < round(percent / 100 * len(self.names))
+            truth = self.concepts.truth(given.where(corrected, MISSING))
+            scores = truth.where(~truth.isnan(), self.scores(logits))
+            figures[f"corrected_accuracy/{percent}%"] = accuracy_on(scores)
+        figures["true_concepts_accuracy"] = figures.pop("corrected_accuracy/100%")
+        return figures
+
+    def _from_scores(self, scores: Tensor) -> Evidence:
+        return Evidence.from_head(
+            scores, self.head.weight * self.used, self.head.bias, self.typical
+        )
+
+    @torch.no_grad()
+    def _fit(self, scores: Tensor, labels: Tensor) -> None:
+        # The ridge spreads weight over concepts that agree, so that one wrong one is outvoted.
+        penalties = torch.full_like(self.head.weight, 1e-4)
+        weight, bias = fit_sparse_head(scores * self.used, labels, penalties, signed=True, ridge=1)
+        self.head.weight.copy_(weight)
+        self.head.bias.copy_(bias)
+
+    def _validate_concepts(self, feed: Feed) -> tuple[float, float]:
+        # Where labels are scarce, the validation split may have none.
+        split: Split = "val" if (feed.concepts("val") != MISSING).any() else "train"
+        logits, given = feed.collect(split, self.concept_logits), feed.concepts(split)
+        right = (logits.argmax(2) == given)[given != MISSING]
+        return float(right.double().mean()), float(self.concepts.loss(logits, given))

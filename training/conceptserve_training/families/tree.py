@@ -1,0 +1,225 @@
+"""Tree regularisation (Wu et al., 2018): a network trained so that a short tree can mimic it.
+
+    loss = cross-entropy + λ · surrogate(weights)
+
+The surrogate estimates the mean path length of a decision tree grown on the network's predictions.
+The network doesn't split into terms, but that tree does, so the tree is what is served. A concept
+is a node: 1 if the row's path enters it, with the change in log-probability there as its relevance.
+
+Departures from the paper: trees are pruned by cost-complexity, not on validation data, and the
+surrogate also learns from variations of the weights that training passes through.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from pydantic import Field, PositiveInt
+from sklearn.tree import DecisionTreeClassifier
+from torch import Tensor, nn
+
+from conceptserve.bundle.manifest import ConceptSpec, TableSpec
+from conceptserve_training.data.feed import Batch, Feed
+from conceptserve_training.exemplars import Grounding
+from conceptserve_training.family import Evidence, Family, Stage, Task, strongest
+from conceptserve_training.fitting.surrogate import Surrogate, Weights
+from conceptserve_training.fitting.trees import Node, path_length, read_tree
+from conceptserve_training.networks.scaling import TableScaling
+from conceptserve_training.networks.trunks import Trunk, perceptron
+from conceptserve_training.recipe import DescentRecipe
+from conceptserve_training.scoring import accuracy, accuracy_and_loss, auc
+
+_USUAL_STRENGTH = {"tree": 0.1, "l1": 1e-4, "l2": 1e-3}
+_SAMPLE = 2000  # rows that each measured tree is grown on
+_REFIT_EVERY = 10  # steps
+_MAX_LEAVES = 512  # the graph holds a nodes × nodes matrix
+
+
+class TreeRecipe(DescentRecipe):
+    network: bool = True
+    regulariser: Literal["tree", "l1", "l2"] = "tree"
+    strength: float | None = Field(default=None, ge=0)  # λ
+    hidden: tuple[PositiveInt, ...] = Field(default=(64, 32), min_length=1)
+    max_depth: int = Field(default=10, ge=1, le=100)
+    min_leaf: int = Field(default=5, ge=1)
+    pruning: float = Field(default=1e-3, ge=0)
+    batch_size: int = Field(default=512, ge=1)
+    learning_rate: float = Field(default=5e-3, gt=0)
+    weight_decay: float = Field(default=0.0, ge=0)
+
+
+class Tree(Family):
+    name = "tree"
+    input_kinds = ("table",)
+    term_order = "path"
+    recipe_type = TreeRecipe
+    recipe: TreeRecipe
+    scaling: TableScaling
+
+    # By node, as in `Node`.
+    feature: Tensor
+    threshold: Tensor
+    above: Tensor
+    ancestry: Tensor  # nodes × nodes: 1 if the first is on the path to the second, or is it
+    steps: Tensor  # classes × nodes
+    bias: Tensor
+
+    def __init__(self, task: Task, recipe: TreeRecipe) -> None:
+        super().__init__(task, recipe)
+        trunk = self.new_trunk()
+        self.network = nn.Sequential(trunk.body, nn.Linear(trunk.width, len(task.classes)))
+        self._surrogate: Surrogate | None = None
+        self._step = 0
+        self._hold(np.zeros(len(task.classes)), [])
+
+    def new_trunk(self) -> Trunk:
+        assert isinstance(self.task.spec, TableSpec)
+        return perceptron(self.task.spec, self.recipe.hidden)
+
+    def encode(self, raw: Tensor) -> Tensor:
+        """Unscaled, so that a row is compared with the very thresholds that the rules state."""
+        return self.scaling.unscaled(raw)
+
+    def probe_features(self, x: Tensor) -> Tensor:
+        return (x - self.scaling.mean) / self.scaling.scale
+
+    def network_logits(self, x: Tensor) -> Tensor:
+        logits: Tensor = self.network(self.probe_features(x))
+        return logits
+
+    def evidence(self, x: Tensor) -> Evidence:
+        exceeds = (x.index_select(1, self.feature) > self.threshold).float()
+        failures = (exceeds - self.above).abs() @ self.ancestry
+        return Evidence(
+            activations=(failures < 0.5).float(), relevances=self.steps[None], bias=self.bias
+        )
+
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        weights: Weights = dict(self.network.named_parameters())
+        matrices = torch.cat([w.flatten() for w in weights.values() if w.ndim == 2])
+        if self._surrogate:
+            if self._step % _REFIT_EVERY == 0:
+                self._surrogate.refit(weights)
+            self._step += 1
+            penalty = self._surrogate(weights)
+        else:
+            penalty = (matrices.abs() if self.recipe.regulariser == "l1" else matrices**2).sum()
+        classification = F.cross_entropy(self.network_logits(batch.x), batch.labels)
+        return {"classification": classification, "penalty": penalty}
+
+    def stages(self) -> Sequence[Stage]:
+        recipe = self.recipe
+        network = Stage(
+            name="network",
+            hook=self.start_surrogate,
+            epochs=recipe.epochs_for(self.task.examples, steps=600, most=600),
+            learning_rates={"network": recipe.learning_rate},
+            loss_weights={"classification": 1, "penalty": self._strength()},
+            batch_size=recipe.batch_size,
+            weight_decay=recipe.weight_decay,
+            validate=lambda feed: accuracy_and_loss(
+                feed.collect("val", self.network_logits), feed.labels("val")
+            ),
+        )
+        tree = Stage(name="tree", hook=self.distil)
+        return [network, tree] if recipe.network else [tree]
+
+    def start_surrogate(self, feed: Feed) -> None:
+        if self.recipe.regulariser != "tree" or not self._strength():
+            return
+        x = self.probe_features(feed.take("train", torch.randperm(self.task.examples)[:_SAMPLE]))
+
+        def measure(weights: Weights) -> float:
+            predicted = torch.func.functional_call(self.network, weights, x).argmax(1)
+            return path_length(self._grow(x, predicted))
+
+        self._surrogate = Surrogate(dict(self.network.named_parameters()), measure)
+
+    @torch.no_grad()
+    def distil(self, feed: Feed) -> str:
+        x = feed.collect("train", lambda x: x)
+        if self.recipe.network:
+            targets = self.network_logits(x).softmax(1)
+        else:
+            targets = F.one_hot(feed.labels("train"), len(self.task.classes)).float()
+        tree = self._grow(x, targets.argmax(1))
+        self._hold(*read_tree(tree, x.cpu().numpy(), targets.cpu().numpy()))
+        return f"{tree.get_n_leaves()} rules of {path_length(tree):.1f} conditions on average"
+
+    def describe_concepts(self, count: int) -> list[ConceptSpec]:
+        if self.threshold.isinf().any():
+            return [ConceptSpec(name="any row", measure="presence")]
+        seen: Counter[str] = Counter()
+        concepts = []
+        for index, threshold, above in zip(
+            self.feature.tolist(), self.threshold.cpu().numpy(), self.above.tolist(), strict=True
+        ):
+            feature = self.scaling.features[index]
+            if feature.group:
+                category = feature.name.removeprefix(f"{feature.group}=")
+                name = f"{feature.group} is {'' if above else 'not '}{category}"
+            else:
+                number = np.format_float_positional(threshold, trim="-")
+                name = f"{feature.name} {'>' if above else '≤'} {number}"
+            seen[name] += 1  # a condition may recur in another branch
+            name += f" ({seen[name]})" if seen[name] > 1 else ""
+            concepts.append(feature.model_copy(update={"name": name}))
+        return concepts
+
+    def ground(self, feed: Feed) -> list[list[Grounding]]:
+        """The first training rows that enter each node."""
+        entered = feed.collect("train", lambda x: self.evidence(x).activations.bool())
+        position = torch.arange(len(entered), device=entered.device)[:, None]
+        return strongest(entered, rank=torch.where(entered, -position, -torch.inf))
+
+    def diagnose(self, feed: Feed) -> dict[str, float]:
+        figures = {"rules": float(self.ancestry.sum(1).eq(1).sum())}
+        for split in feed.held_out:
+            labels, logits = feed.labels(split), {"": feed.collect(split, self)}
+            lengths = feed.collect(split, lambda x: self.evidence(x).activations.sum(1))
+            real = float(self.threshold.isfinite().all())  # "any row" is no condition
+            figures[f"{split}_path_length"] = real * float(lengths.mean())
+            if self.recipe.network:
+                logits["network_"] = network = feed.collect(split, self.network_logits)
+                figures[f"{split}_network_accuracy"] = accuracy(network, labels)
+                figures[f"{split}_network_agreement"] = accuracy(logits[""], network.argmax(1))
+            if len(self.task.classes) == len(labels.unique()) == 2:
+                for whose, z in logits.items():
+                    figures[f"{split}_{whose}auc"] = float(auc(z.diff(), labels[:, None].float()))
+        return figures
+
+    def _strength(self) -> float:
+        strength = self.recipe.strength
+        return _USUAL_STRENGTH[self.recipe.regulariser] if strength is None else strength
+
+    def _grow(self, x: Tensor, labels: Tensor) -> DecisionTreeClassifier:
+        tree = DecisionTreeClassifier(
+            max_depth=self.recipe.max_depth,
+            min_samples_leaf=self.recipe.min_leaf,
+            max_leaf_nodes=_MAX_LEAVES,
+            ccp_alpha=self.recipe.pruning,
+            random_state=self.recipe.seed,
+        )
+        return tree.fit(x.cpu().numpy(), labels.cpu().numpy())
+
+    def _hold(self, root: np.ndarray, nodes: list[Node]) -> None:
+        # A bundle needs a concept, so a tree with no split gets one that every row enters.
+        nodes = nodes or [Node(-1, 0, -np.inf, True, np.zeros_like(root))]
+        ancestry = np.eye(len(nodes))
+        for index, node in enumerate(nodes):
+            if node.parent >= 0:
+                ancestry[:, index] += ancestry[:, node.parent]
+        steps = np.stack([node.step for node in nodes], axis=1)
+        device = self.temperature.device
+        self.register_buffer("feature", torch.tensor([n.feature for n in nodes], device=device))
+        for name, values in (
+            ("threshold", [node.threshold for node in nodes]),
+            ("above", [node.above for node in nodes]),
+            ("ancestry", ancestry),
+            ("steps", steps - steps.mean(0)),
+            ("bias", root - root.mean()),
+        ):
+            self.register_buffer(name, torch.tensor(values, dtype=torch.float32, device=device))

@@ -1,0 +1,151 @@
+"""Concept whitening (Chen, Bei and Rudin, 2020): z′ = QᵀW(z − μ).
+
+W is ZCA whitening, and the orthogonal Q turns axis j towards the examples of concept j. This is no
+bottleneck: the other axes count too, and all of them together are one term.
+
+Departures from the paper: the module stands just before the linear head, not inside residual
+blocks, so the sum is exact. There it is an invertible linear map, which the head undoes. So it is
+fitted once, after training, with Q as a Procrustes problem, and changes no prediction. During
+training a concept loss, not the alternating update, makes the features hold the concepts.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor, nn
+
+from conceptserve.bundle.manifest import ConceptSpec
+from conceptserve_training.data.examples import Split
+from conceptserve_training.data.feed import Batch, Feed
+from conceptserve_training.family import Evidence, Stage, Task, TrunkFamily
+from conceptserve_training.fitting.alignment import Sample, name_axes, rotation, zca
+from conceptserve_training.networks.concept_layer import ConceptLayer, ConceptRecipe
+from conceptserve_training.scoring import auc
+
+UNNAMED = "unnamed axes"
+
+
+class WhiteningRecipe(ConceptRecipe):
+    axes: int = Field(default=64, ge=2)
+    min_auc: float = Field(default=0.9, ge=0.5, le=1)
+
+
+class Whitening(TrunkFamily):
+    name = "whitening"
+    input_kinds = ("image",)
+    needs_concept_labels = True
+    always_shown = (UNNAMED,)
+    recipe_type = WhiteningRecipe
+    recipe: WhiteningRecipe
+
+    centre: Tensor  # axes: μ
+    forth: Tensor  # axes × axes: z′ = (z − μ) @ forth
+    back: Tensor  # its inverse
+    named: Tensor  # for each of the leading axes, the concept score that it stands for
+
+    def __init__(self, task: Task, recipe: WhiteningRecipe) -> None:
+        super().__init__(task, recipe)
+        assert task.vocabulary is not None
+        scores = sum(len(concept.values) or 1 for concept in task.vocabulary.concepts)
+        axes = max(recipe.axes, scores + 1)
+        # A backbone has more features than a few hundred images can give a covariance for.
+        self.projection = nn.Linear(self.trunk.width, axes)
+        self.concepts = ConceptLayer(axes, task.vocabulary)
+        self.head = nn.Linear(axes, len(task.classes))
+        self.register_buffer("centre", torch.zeros(axes))
+        self.register_buffer("forth", torch.eye(axes))
+        self.register_buffer("back", torch.eye(axes))
+        self.register_buffer("named", torch.zeros(0, dtype=torch.long))
+
+    def latent(self, x: Tensor) -> Tensor:
+        z: Tensor = self.projection(self.trunk(x))
+        return z
+
+    def whitened(self, x: Tensor) -> Tensor:
+        return (self.latent(x) - self.centre) @ self.forth
+
+    def evidence(self, x: Tensor) -> Evidence:
+        """The unnamed axes' activation is their root mean square, which is about 1.
+
+        Their relevance is the head's weight along the direction in which this input lies.
+        """
+        axes, count = self.whitened(x), len(self.named)
+        weights = (self.head.weight - self.head.weight.mean(0)) @ self.back.T  # classes × axes
+        bias = self.head(self.centre)
+        size = axes[:, count:].square().mean(1, keepdim=True).sqrt().clamp(min=1e-6)
+        along = axes[:, count:] @ weights[:, count:].T / size  # N × classes
+        fixed = weights[:, :count].expand(axes.shape[0], -1, -1)
+        return Evidence(
+            activations=torch.cat([axes[:, :count], size], dim=1),
+            relevances=torch.cat([fixed, along[:, :, None]], dim=2),
+            bias=bias - bias.mean(),
+        )
+
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        z = self.latent(batch.x)
+        return {
+            "classification": F.cross_entropy(self.head(z), batch.labels),
+            "concepts": self.concepts.loss(self.concepts(z), batch.concepts),
+        }
+
+    def stages(self) -> Sequence[Stage]:
+        recipe, parts = self.recipe, ["projection", "concepts", "head"]
+        joint = self.descent(
+            "joint", recipe, parts, classification=1, concepts=recipe.concept_weight
+        )
+        return [
+            # The most accurate epoch may come before the concepts are learned.
+            replace(joint, hook=self.initialise, keep_best=False),
+            Stage(name="whiten and rotate", hook=self.align),
+        ]
+
+    def initialise(self, feed: Feed) -> None:
+        self.concepts.weigh_rare_values(feed.concepts("train"), self.recipe.balance)
+
+    def align(self, feed: Feed) -> str:
+        latent = feed.collect("train", self.latent)
+        self.centre = latent.mean(0)
+        whitening = zca(latent - self.centre)
+
+        def sample(split: Split, z: Tensor) -> Sample:
+            truth = self.concepts.truth(feed.concepts(split))
+            return Sample((z - self.centre).double() @ whitening, truth)
+
+        train, val = sample("train", latent), sample("val", feed.collect("val", self.latent))
+        named = name_axes(train, val, self.recipe.min_auc)
+        forth = whitening @ rotation(train, named)
+        self.forth, self.back = forth.float(), forth.inverse().float()
+        self.named = torch.tensor(named, dtype=torch.long, device=latent.device)
+        return (
+            f"{len(named)} of {len(self.concepts.specs)} concepts got an axis with an AUC of "
+            f"{self.recipe.min_auc} or more"
+        )
+
+    def describe_concepts(self, count: int) -> list[ConceptSpec]:
+        specs = [self.concepts.specs[index] for index in self.named.tolist()]
+        return [
+            *(spec.model_copy(update={"measure": "z-score"}) for spec in specs),
+            ConceptSpec(name=UNNAMED, group=UNNAMED, measure="size"),
+        ]
+
+    def diagnose(self, feed: Feed) -> dict[str, float]:
+        def terms(x: Tensor) -> Tensor:
+            evidence = self.evidence(x)
+            predicted = self.logits(evidence).argmax(1)
+            return evidence.relevances[torch.arange(len(x)), predicted] * evidence.activations
+
+        figures = {"named_axes": float(len(self.named))}
+        names = [spec.name for spec in self.describe_concepts(0)]
+        for split in feed.held_out:
+            sizes = feed.collect(split, terms).abs()
+            share = sizes[:, -1] / sizes.sum(1).clamp(min=1e-12)
+            figures[f"{split}_unnamed_share"] = float(share.mean())
+            axes = feed.collect(split, self.whitened)[:, : len(self.named)]
+            areas = auc(axes, self.concepts.truth(feed.concepts(split))[:, self.named])
+            for name, area in zip(names, areas, strict=False):
+                if not area.isnan():
+                    figures[f"{split}_auc/{name}"] = float(area)
+        return figures

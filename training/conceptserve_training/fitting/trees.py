@@ -1,0 +1,73 @@
+"""Growing a decision tree, and reading it as conditions that a person would write."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from sklearn.tree import DecisionTreeClassifier
+
+_PRIOR_EXAMPLES = 2  # of its parent's probabilities, that each node is smoothed with
+
+
+@dataclass(frozen=True)
+class Node:
+    """An input enters it from `parent` if (feature > threshold) is `above`."""
+
+    parent: int  # an earlier node, or −1 for the root, which isn't listed
+    feature: int
+    threshold: float
+    above: bool
+    step: np.ndarray  # classes: its log-probabilities minus its parent's
+
+
+def path_length(tree: DecisionTreeClassifier) -> float:
+    """The mean number of conditions that the examples it was grown on pass through."""
+    entered = tree.tree_.n_node_samples
+    return float(entered[1:].sum() / entered[0])
+
+
+def read_tree(
+    tree: DecisionTreeClassifier, features: np.ndarray, probabilities: np.ndarray
+) -> tuple[np.ndarray, list[Node]]:
+    """The root's log-probabilities, and the other nodes with each before its descendants.
+
+    A node's probabilities are the smoothed mean of `probabilities` over the examples that enter it.
+    """
+    structure = tree.tree_
+    nodes: list[Node] = []
+
+    def smoothed(rows: np.ndarray, prior: np.ndarray) -> np.ndarray:
+        total = probabilities[rows].sum(0, dtype=np.float64) + _PRIOR_EXAMPLES * prior
+        mean: np.ndarray = total / (len(rows) + _PRIOR_EXAMPLES)
+        return mean
+
+    def descend(index: int, listed_as: int, rows: np.ndarray, own: np.ndarray) -> None:
+        children = structure.children_left[index], structure.children_right[index]
+        if children[0] < 0:
+            return
+        feature = int(structure.feature[index])
+        values = features[rows, feature]
+        sides = values > structure.threshold[index]
+        threshold = round_between(values[~sides].max(), values[sides].min())
+        for above, child in zip((False, True), children, strict=True):
+            theirs = smoothed(rows[sides == above], own)
+            nodes.append(Node(listed_as, feature, threshold, above, np.log(theirs / own)))
+            descend(child, len(nodes) - 1, rows[sides == above], theirs)
+
+    everyone, classes = np.arange(len(features)), probabilities.shape[1]
+    root = smoothed(everyone, np.full(classes, 1 / classes))
+    descend(0, -1, everyone, root)
+    return np.log(root), nodes
+
+
+def round_between(low: np.float32, high: np.float32) -> float:
+    """The roundest number near the middle with low ≤ it < high, as float32 compares them."""
+    middle, gap = (float(low) + float(high)) / 2, float(high) - float(low)
+    coarsest = -math.floor(math.log10(gap)) - 1
+    for digits in range(coarsest, coarsest + 4):
+        for nudge in (0, -0.5 * 10.0**-digits):  # halfway between two, take the lower
+            candidate = round(middle + nudge * 1e-3, digits)
+            inside = gap / 4 >= abs(candidate - middle) or gap <= 1.001 * 10.0**-digits
+            if inside and low <= np.float32(candidate) < high:
+                return candidate + 0.0  # never −0.0
+    return float(str(low))

@@ -1,0 +1,138 @@
+"""Networks that turn an input into one vector of features."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor, nn
+
+from conceptserve.bundle.manifest import ImageSpec, InputSpec, TableSpec
+from conceptserve.errors import InvalidInputError
+from conceptserve_training.networks.backbones import SMALL_CNN, BackboneRecipe, create_backbone
+from conceptserve_training.networks.scaling import PixelScaling, TableScaling
+from conceptserve_training.recipe import Recipe
+
+
+class TrunkRecipe(BackboneRecipe):
+    crop: float = Field(default=1.0, ge=0.25, le=1)
+
+
+class Trunk(nn.Module):
+    """`forward(frozen(raw))` is N × width. Only `forward` trains."""
+
+    frozen_is_costly = pretrained = False
+
+    def __init__(self, scaling: nn.Module, body: nn.Module, width: int, usual_steps: int) -> None:
+        super().__init__()
+        self.scaling, self.body = scaling, body
+        self.width = width
+        self.usual_steps = usual_steps  # of training, unless the recipe says otherwise
+
+    def load_pretrained(self) -> None:
+        """Downloads any weights, unless they are in the Hugging Face cache."""
+
+    def rates(self, rate: float) -> dict[str, float]:
+        """Learning rates by parameter name, when new layers learn at `rate`."""
+        return {"body": rate}
+
+    def frozen(self, raw: Tensor) -> Tensor:
+        x: Tensor = self.scaling(raw)
+        return x
+
+    def forward(self, x: Tensor) -> Tensor:
+        features: Tensor = self.body(x)
+        return features
+
+
+def create_trunk(spec: InputSpec, recipe: Recipe) -> Trunk:
+    if isinstance(spec, TableSpec):
+        if isinstance(recipe, BackboneRecipe) and recipe.backbone != "auto":
+            raise InvalidInputError(
+                f"backbone: got {recipe.backbone!r}, but the data is a table; leave it out"
+            )
+        return perceptron(spec, (128, 128))
+    crop = recipe.crop if isinstance(recipe, TrunkRecipe) else 1
+    if isinstance(recipe, BackboneRecipe) and recipe.backbone_for(spec) != SMALL_CNN:
+        return PooledBackbone(spec, recipe, crop)
+    return convolutional(spec, (32, 64, 128), crop)
+
+
+def perceptron(spec: TableSpec, widths: Sequence[int]) -> Trunk:
+    scaling = TableScaling(spec)
+    layers: list[nn.Module] = []
+    for inputs, outputs in zip([len(scaling.features), *widths], widths, strict=False):
+        layers += [nn.Linear(inputs, outputs), nn.ReLU()]
+    return Trunk(scaling, nn.Sequential(*layers), widths[-1], usual_steps=3000)
+
+
+def convolutional(spec: ImageSpec, channels: Sequence[int], crop: float = 1) -> Trunk:
+    """From scratch. Blocks halve the image down to 4 cells a side, repeating the last width."""
+    centre = CentreCrop(spec, crop)
+    layers: list[nn.Module] = []
+    inputs: int = spec.channels
+    rows, columns, waiting = centre.spec.height, centre.spec.width, list(channels)
+    while waiting or max(rows, columns) > 4:
+        outputs = waiting.pop(0) if waiting else inputs
+        layers.append(nn.Conv2d(inputs, outputs, 3, padding=1, bias=False))
+        if max(rows, columns) > 4:  # pooling first leaves the other layers a quarter of the work
+            layers.append(nn.MaxPool2d(2, ceil_mode=True))
+            rows, columns = math.ceil(rows / 2), math.ceil(columns / 2)
+        layers += [nn.BatchNorm2d(outputs), nn.ReLU()]
+        inputs = outputs
+    body = nn.Sequential(*layers, nn.Flatten())
+    body.to(memory_format=torch.channels_last)
+    return Trunk(nn.Sequential(centre, PixelScaling()), body, inputs * rows * columns, 4000)
+
+
+class PooledBackbone(Trunk):
+    """A backbone's summary of the image beside its mean patch, each feature standardised."""
+
+    def __init__(self, spec: ImageSpec, recipe: BackboneRecipe, crop: float = 1) -> None:
+        centre = CentreCrop(spec, crop)
+        backbone = create_backbone(recipe.backbone_for(spec), centre.spec, recipe.tuned_blocks)
+        steps = 1500 if not backbone.trainable else 250 if backbone.pretrained else 6000
+        super().__init__(centre, Standardise(2 * backbone.width), 2 * backbone.width, steps)
+        self.backbone = backbone
+        self.frozen_is_costly, self.pretrained = backbone.frozen_is_costly, backbone.pretrained
+        self._rate = recipe.backbone_rate
+
+    def load_pretrained(self) -> None:
+        self.backbone.load_pretrained()
+
+    def rates(self, rate: float) -> dict[str, float]:
+        parts = [f"backbone.{part}" for part in self.backbone.trainable]
+        return dict.fromkeys(parts, self._rate if self.pretrained else rate)
+
+    def frozen(self, raw: Tensor) -> Tensor:
+        x = self.backbone.frozen(self.scaling(raw))
+        return x if self.backbone.trainable else self.backbone.pooled(x)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(self.backbone.pooled(x) if self.backbone.trainable else x)
+
+
+class CentreCrop(nn.Module):
+    """The middle `share` of each side of N × height × width × channels."""
+
+    def __init__(self, spec: ImageSpec, share: float) -> None:
+        super().__init__()
+        height, width = round(spec.height * share), round(spec.width * share)
+        self.spec = ImageSpec(height=height, width=width, channels=spec.channels)
+        top, left = (spec.height - height) // 2, (spec.width - width) // 2
+        self._rows, self._columns = slice(top, top + height), slice(left, left + width)
+
+    def forward(self, image: Tensor) -> Tensor:
+        return image[:, self._rows, self._columns]
+
+
+class Standardise(nn.BatchNorm1d):
+    """A batch of one has no spread of its own, so it takes the running statistics."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width, eps=1e-3, affine=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        own = self.training and len(x) > 1
+        return F.batch_norm(x, self.running_mean, self.running_var, training=own, eps=self.eps)
