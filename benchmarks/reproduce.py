@@ -11,11 +11,15 @@ from pathlib import Path
 from typing import Annotated
 
 import public_data
+import sweeps
 import typer
 
 from conceptserve.bundle.reading import open_bundle
 from conceptserve_training import train
+from conceptserve_training.data.sources import read_source
 from conceptserve_training.evaluation import evaluate_few_shot
+from conceptserve_training.families.senn import SennRecipe
+from conceptserve_training.recipe import read_settings
 
 
 class Run:
@@ -23,16 +27,15 @@ class Run:
         self.row, self.source, self.out, self.seed = row, source, out, seed
 
     def train(
-        self, family: str, data: Path, recipe: str, label: str | None = None, **settings: object
+        self, family: str, data: Path, recipe: str, baseline: bool = False, **settings: object
     ) -> dict[str, float]:
-        """Returns the bundle's metrics. The setting `baseline` adds the black box."""
+        """Returns the bundle's metrics."""
         self.bundle = train(
             family,
             data,
             name=self.row,
-            label=label,
             recipe=recipe,
-            baseline=bool(settings.pop("baseline", False)),
+            baseline=baseline,
             settings={"seed": self.seed} | settings,
             out=self.out / "exported",
             checkpoints=self.out / "checkpoints",
@@ -70,13 +73,43 @@ def cbm_wbcatt(run: Run) -> None:
 
 def whitening_wbcatt(run: Run) -> None:
     # A margin over 0.9, since the axes are chosen by their AUC on only 150 validation images.
-    metrics = run.train("whitening", run.source, "wbcatt", min_auc=0.93, baseline=True)
+    metrics = run.train("whitening", run.source, "wbcatt", min_auc=0.92, epochs=20, baseline=True)
     show("whitening", metrics)
+
+
+def linear_adult(run: Run) -> None:
+    table = public_data.adult(run.source, run.out)
+    show("linear", run.train("linear", table, "adult", baseline=True))
+
+
+def tree_parabola(run: Run) -> None:
+    seeds = range(run.seed, run.seed + 3)
+    sweeps.trees({seed: read_source(public_data.parabola(run.out, seed)) for seed in seeds})
+
+
+def tree_adult(run: Run) -> None:
+    source = read_source(public_data.adult(run.source, run.out))
+    sweeps.trees(dict.fromkeys(range(run.seed, run.seed + 3), source))
+
+
+def senn_compas(run: Run) -> None:
+    recipe = SennRecipe.from_settings(read_settings(Path("compas")) | {"seed": run.seed})
+    sweeps.robustness(read_source(run.source, "score_factor"), recipe)
 
 
 ROWS: dict[str, Callable[[Run], None]] = {
     row.__name__.replace("_", "-"): row
-    for row in (pcn_mnist, pcn_fashion, protonet_omniglot, cbm_wbcatt, whitening_wbcatt)
+    for row in (
+        pcn_mnist,
+        pcn_fashion,
+        protonet_omniglot,
+        cbm_wbcatt,
+        whitening_wbcatt,
+        linear_adult,
+        tree_parabola,
+        tree_adult,
+        senn_compas,
+    )
 }
 
 

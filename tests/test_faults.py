@@ -101,7 +101,7 @@ def test_a_damaged_bundle_is_refused(bundle_copy, damage, message):
 def test_a_bundle_must_reproduce_its_stored_answers(bundle_copy):
     draft = Draft(bundle_copy("table"))
     stored = dict(np.load(draft.path / "replay.npz"))
-    draft.write_replay(stored | {"logits": stored["logits"] + 0.1})
+    draft.write_arrays("replay.npz", stored | {"logits": stored["logits"] + 0.1})
     draft.write_manifest(Manifest.model_validate_json((draft.path / "manifest.json").read_text()))
     with pytest.raises(BundleError, match=r"logits is off by 0\.1"):
         conceptserve.load(draft.path, device="cpu")

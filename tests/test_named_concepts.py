@@ -24,7 +24,7 @@ from conceptserve_training.data.feed import Feed
 from conceptserve_training.data.sources import read_source
 from conceptserve_training.families.cbm import Cbm, CbmRecipe
 from conceptserve_training.families.whitening import Whitening, WhiteningRecipe
-from conceptserve_training.fitting.alignment import Sample, name_axes, rotation, zca
+from conceptserve_training.fitting.alignment import Sample, align
 from conceptserve_training.networks.concept_layer import ConceptLayer
 from conceptserve_training.preparation import prepare
 from conceptserve_training.scoring import auc
@@ -231,15 +231,14 @@ def test_only_concepts_that_an_axis_can_follow_are_named():
     torch.manual_seed(0)
     sources = torch.randn(1000, 6).double()
     points = sources @ torch.randn(6, 6).double()
-    points = (points - points.mean(0)) @ zca(points - points.mean(0))
+    points -= points[:700].mean(0)
     # Two real concepts, the first one's opposite, and one that the points don't hold.
     signs = [sources[:, 0], sources[:, 1], -sources[:, 0], torch.randn(1000)]
     truth = (torch.stack(signs, dim=1) > 0).float()
     train, val = Sample(points[:700], truth[:700]), Sample(points[700:], truth[700:])
-    named = name_axes(train, val, min_auc=0.95)
-    assert named in ([0, 1], [1, 2])
-    turn = rotation(train, named)
-    torch.testing.assert_close(turn.T @ turn, torch.eye(6).double())
+    named, turn = align(train, val, min_auc=0.95)
+    assert named == [0, 1]
+    torch.testing.assert_close((train.points @ turn).T.cov(correction=0), torch.eye(6).double())
     assert (auc(val.points @ turn[:, :2], val.truth[:, named]) > 0.95).all()
 
 

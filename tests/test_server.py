@@ -20,6 +20,8 @@ import conceptserve
 from conceptserve import AsyncClient, InvalidInputError, NotFoundError
 from conceptserve.v1 import prediction_pb2 as pb
 from conceptserve.v1.prediction_pb2_grpc import PredictionServiceStub
+from conceptserve_training.families import FAMILIES
+from conftest import IMAGE_MODELS, TABLE_MODELS
 from servers import metric
 
 ALL = 10**6
@@ -41,14 +43,16 @@ def test_every_class_is_explained_in_full(client, name, inputs):
         assert (reply.label, explanation.label) == (prediction.label, score.label)
         assert explanation.remainder == 0
         assert explanation.bias + sum(products) == pytest.approx(score.logit, abs=1e-4)
-        assert products == sorted(products, key=abs, reverse=True)
+        assert explanation.is_rule or products == sorted(products, key=abs, reverse=True)
 
 
 def test_the_remainder_is_the_terms_left_out(client, name, inputs):
     full = client.predict(name, inputs[0], top_k=ALL).explanation
     short = client.predict(name, inputs[0], top_k=1).explanation
-    assert short.terms == full.terms[:1]
-    assert short.remainder == pytest.approx(sum(t.contribution for t in full.terms[1:]), abs=1e-12)
+    uncut = [t for t in full.terms[1:] if full.is_rule or t.concept_name == "unnamed axes"]
+    assert short.terms == (full.terms[0], *uncut)
+    left_out = [term.contribution for term in full.terms if term not in short.terms]
+    assert short.remainder == pytest.approx(sum(left_out), abs=1e-12)
 
 
 def test_a_margin_is_the_difference_of_two_logits(client, name, inputs):
@@ -196,19 +200,16 @@ def test_learned_concepts_are_grounded_in_real_and_synthetic_images(client):
 
 def test_models_are_listed(client):
     listed = client.list_models()
-    assert [(m.name, m.version, m.family, m.device) for m in listed] == [
-        ("cosine", 1, "protopnet", "cpu"),
-        ("learned", 1, "senn", "cpu"),
-        ("paper", 1, "protopnet", "cpu"),
-        ("table", 1, "senn", "cpu"),
-    ]
+    assert [model.name for model in listed] == sorted(TABLE_MODELS + IMAGE_MODELS)
+    assert {(model.version, model.device) for model in listed} == {(1, "cpu")}
+    assert {model.family for model in listed} == set(FAMILIES)
     assert client.get_model("learned").image_shape == (16, 16, 1)
 
 
 @pytest.mark.parametrize(
     ("fields", "code", "message"),
     [
-        ({"model": "tabel"}, "NOT_FOUND", "model: got 'tabel'; expected one of 'cosine'"),
+        ({"model": "tabel"}, "NOT_FOUND", "model: got 'tabel'; expected one of 'table'"),
         ({"model": "x" * 50_000}, "NOT_FOUND", "model: got 'xxx"),
         ({}, "INVALID_ARGUMENT", "model: got ''"),
         ({"model": "table", "version": 7}, "NOT_FOUND", "version: got 7"),

@@ -101,13 +101,14 @@ def test_the_explanation_is_the_whole_rule_and_true_of_the_row(client, penguin_r
 
 def test_the_surrogate_learns_which_way_shortens_paths():
     torch.manual_seed(0)
-    weights = {"weight": torch.ones(4, 3, requires_grad=True), "bias": torch.randn(4)}
-    surrogate = Surrogate(weights, lambda varied: float(varied["weight"][:, 1].mean()))
+    weights = torch.ones(3, requires_grad=True)
+    surrogate = Surrogate(weights)
     for _ in range(10):
-        surrogate.refit(weights)
-    (slope,) = torch.autograd.grad(surrogate(weights), weights["weight"])
-    assert surrogate(weights).item() == pytest.approx(1, abs=0.1)
-    assert slope.sum(0).tolist() == pytest.approx([0, 1, 0], abs=0.25)
+        varied = 1 + torch.randn(10, 3) * torch.tensor([0.3, 0.3, 0])
+        surrogate.refit((point, 2 * float(point[1])) for point in varied)
+    (slope,) = torch.autograd.grad(surrogate(weights), weights)
+    assert surrogate(weights).item() == pytest.approx(2, abs=0.1)
+    assert slope.tolist() == pytest.approx([0, 2, 0], abs=0.4)
 
 
 def test_tree_regularisation_shortens_paths(table):

@@ -127,7 +127,7 @@ def test_enrolling_adds_classes_and_moves_no_other_logit(bundle_copy, other_digi
     old = conceptserve.load(first)
     with serving(first.parent) as server, conceptserve.Client(server.grpc) as client:
         labels = [prediction.label for prediction in client.predict_batch("protonet", sixes[10:])]
-        assert labels.count("six") >= 15
+        assert labels.count("six") > len(labels) / 2
         for file in digit_files[::5]:
             before = old.predict(file, label="1").explanation
             after = client.predict("protonet", file, label="1").explanation

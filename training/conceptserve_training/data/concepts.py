@@ -41,7 +41,7 @@ class Vocabulary(Record):
     def encode(self, examples: Sequence[Example], labels: np.ndarray) -> np.ndarray:
         """Examples × concepts. An empty cell, or a value not seen in training, is MISSING."""
         if self.by_class:
-            return np.array(self.by_class, np.int64)[labels]
+            return np.take(np.array(self.by_class, np.int64), labels, axis=0)
         columns = []
         for concept in self.concepts:
             cells = [(example.cells or {}).get(concept.name, "") for example in examples]

@@ -7,11 +7,13 @@ The network doesn't split into terms, but that tree does, so the tree is what is
 is a node: 1 if the row's path enters it, with the change in log-probability there as its relevance.
 
 Departures from the paper: trees are pruned by cost-complexity, not on validation data, and the
-surrogate also learns from variations of the weights that training passes through.
+surrogate also learns from detours off the path that training takes.
 """
 
+import copy
+import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 import numpy as np
@@ -20,12 +22,13 @@ import torch.nn.functional as F
 from pydantic import Field, PositiveInt
 from sklearn.tree import DecisionTreeClassifier
 from torch import Tensor, nn
+from torch.nn.utils import parameters_to_vector
 
 from conceptserve.bundle.manifest import ConceptSpec, TableSpec
 from conceptserve_training.data.feed import Batch, Feed
 from conceptserve_training.exemplars import Grounding
 from conceptserve_training.family import Evidence, Family, Stage, Task, strongest
-from conceptserve_training.fitting.surrogate import Surrogate, Weights
+from conceptserve_training.fitting.surrogate import Surrogate
 from conceptserve_training.fitting.trees import Node, path_length, read_tree
 from conceptserve_training.networks.scaling import TableScaling
 from conceptserve_training.networks.trunks import Trunk, perceptron
@@ -35,6 +38,7 @@ from conceptserve_training.scoring import accuracy, accuracy_and_loss, auc
 _USUAL_STRENGTH = {"tree": 0.1, "l1": 1e-4, "l2": 1e-3}
 _SAMPLE = 2000  # rows that each measured tree is grown on
 _REFIT_EVERY = 10  # steps
+_DETOUR = 12  # steps
 _MAX_LEAVES = 512  # the graph holds a nodes × nodes matrix
 
 
@@ -72,6 +76,7 @@ class Tree(Family):
         trunk = self.new_trunk()
         self.network = nn.Sequential(trunk.body, nn.Linear(trunk.width, len(task.classes)))
         self._surrogate: Surrogate | None = None
+        self._sample = torch.empty(0)
         self._step = 0
         self._hold(np.zeros(len(task.classes)), [])
 
@@ -98,15 +103,14 @@ class Tree(Family):
         )
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        weights: Weights = dict(self.network.named_parameters())
-        matrices = torch.cat([w.flatten() for w in weights.values() if w.ndim == 2])
         if self._surrogate:
             if self._step % _REFIT_EVERY == 0:
-                self._surrogate.refit(weights)
+                self._surrogate.refit(self.measurements())
             self._step += 1
-            penalty = self._surrogate(weights)
+            penalty = self._surrogate(parameters_to_vector(self.network.parameters()))
         else:
-            penalty = (matrices.abs() if self.recipe.regulariser == "l1" else matrices**2).sum()
+            weights = parameters_to_vector(w for w in self.network.parameters() if w.ndim == 2)
+            penalty = (weights.abs() if self.recipe.regulariser == "l1" else weights**2).sum()
         classification = F.cross_entropy(self.network_logits(batch.x), batch.labels)
         return {"classification": classification, "penalty": penalty}
 
@@ -130,13 +134,31 @@ class Tree(Family):
     def start_surrogate(self, feed: Feed) -> None:
         if self.recipe.regulariser != "tree" or not self._strength():
             return
-        x = self.probe_features(feed.take("train", torch.randperm(self.task.examples)[:_SAMPLE]))
+        rows = torch.randperm(self.task.examples)[:_SAMPLE]
+        self._sample = self.probe_features(feed.take("train", rows))
+        self._surrogate = Surrogate(parameters_to_vector(self.network.parameters()))
 
-        def measure(weights: Weights) -> float:
-            predicted = torch.func.functional_call(self.network, weights, x).argmax(1)
-            return path_length(self._grow(x, predicted))
+    def measurements(self) -> Iterator[tuple[Tensor, float]]:
+        """Path lengths now, and along a short detour on which a copy imitates a smaller tree.
 
-        self._surrogate = Surrogate(dict(self.network.named_parameters()), measure)
+        The weights that training passes through lie on one line. Neither they nor random
+        variations of thousands of weights tell the surrogate which way shortens the paths.
+        """
+        x, network = self._sample, copy.deepcopy(self.network)
+        predicted = network(x).argmax(1)
+        tree = self._grow(x, predicted)
+        yield parameters_to_vector(network.parameters()).detach(), path_length(tree)
+        share = float(torch.empty(()).uniform_(0.25, 0.75))
+        leaves = max(math.ceil(share * tree.get_n_leaves()), 2)
+        targets = torch.from_numpy(self._grow(x, predicted, leaves).predict(x.cpu().numpy()))
+        optimizer = torch.optim.Adam(network.parameters(), self.recipe.learning_rate)
+        for step in range(1, _DETOUR + 1):
+            optimizer.zero_grad()
+            F.cross_entropy(network(x), targets.to(x.device)).backward()
+            optimizer.step()
+            if step % 3 == 0:
+                tree = self._grow(x, network(x).argmax(1))
+                yield parameters_to_vector(network.parameters()).detach(), path_length(tree)
 
     @torch.no_grad()
     def distil(self, feed: Feed) -> str:
@@ -195,11 +217,11 @@ class Tree(Family):
         strength = self.recipe.strength
         return _USUAL_STRENGTH[self.recipe.regulariser] if strength is None else strength
 
-    def _grow(self, x: Tensor, labels: Tensor) -> DecisionTreeClassifier:
+    def _grow(self, x: Tensor, labels: Tensor, leaves: int = _MAX_LEAVES) -> DecisionTreeClassifier:
         tree = DecisionTreeClassifier(
             max_depth=self.recipe.max_depth,
             min_samples_leaf=self.recipe.min_leaf,
-            max_leaf_nodes=_MAX_LEAVES,
+            max_leaf_nodes=leaves,
             ccp_alpha=self.recipe.pruning,
             random_state=self.recipe.seed,
         )

@@ -18,10 +18,9 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from conceptserve.bundle.manifest import ConceptSpec
-from conceptserve_training.data.examples import Split
 from conceptserve_training.data.feed import Batch, Feed
 from conceptserve_training.family import Evidence, Stage, Task, TrunkFamily
-from conceptserve_training.fitting.alignment import Sample, name_axes, rotation, zca
+from conceptserve_training.fitting.alignment import Sample, align
 from conceptserve_training.networks.concept_layer import ConceptLayer, ConceptRecipe
 from conceptserve_training.scoring import auc
 
@@ -99,24 +98,19 @@ class Whitening(TrunkFamily):
         return [
             # The most accurate epoch may come before the concepts are learned.
             replace(joint, hook=self.initialise, keep_best=False),
-            Stage(name="whiten and rotate", hook=self.align),
+            Stage(name="whiten and rotate", hook=self.name_axes),
         ]
 
     def initialise(self, feed: Feed) -> None:
         self.concepts.weigh_rare_values(feed.concepts("train"), self.recipe.balance)
 
-    def align(self, feed: Feed) -> str:
+    def name_axes(self, feed: Feed) -> str:
         latent = feed.collect("train", self.latent)
         self.centre = latent.mean(0)
-        whitening = zca(latent - self.centre)
-
-        def sample(split: Split, z: Tensor) -> Sample:
-            truth = self.concepts.truth(feed.concepts(split))
-            return Sample((z - self.centre).double() @ whitening, truth)
-
-        train, val = sample("train", latent), sample("val", feed.collect("val", self.latent))
-        named = name_axes(train, val, self.recipe.min_auc)
-        forth = whitening @ rotation(train, named)
+        held_out, truth = feed.collect("val", self.latent), self.concepts.truth
+        train = Sample(latent - self.centre, truth(feed.concepts("train")))
+        val = Sample(held_out - self.centre, truth(feed.concepts("val")))
+        named, forth = align(train, val, self.recipe.min_auc)
         self.forth, self.back = forth.float(), forth.inverse().float()
         self.named = torch.tensor(named, dtype=torch.long, device=latent.device)
         return (

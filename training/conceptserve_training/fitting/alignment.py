@@ -1,6 +1,6 @@
 """Whitening a space, and rotating it so that its leading axes follow named concepts."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -9,63 +9,90 @@ from torch import Tensor
 from conceptserve_training.scoring import auc
 
 _FLOOR = 1e-4  # of the mean variance: a direction with no variance must not be blown up
+_SHRINKAGE = 0.03  # of the mean variance: faint directions fit the training examples' noise
 _FEWEST = 3  # held-out examples with a concept, and without it, for its AUC to count
-_RANKED = 2000  # examples, in each split, for an AUC
+_ALIKE = 0.9  # the correlation of labels beyond which two concepts are one
+_RANKED = 1000  # examples, in each split, for an AUC
+_BEAM, _SHORTLIST, _REWEIGHTINGS = 6, 100, 6
 
 
-class Sample(NamedTuple):
-    points: Tensor  # N × axes, whitened
+@dataclass(frozen=True)
+class Sample:
+    points: Tensor  # N × axes, centred on the training mean
     truth: Tensor  # N × concepts: 1, 0, or NaN where it is unknown
 
 
-def zca(centred: Tensor) -> Tensor:
-    variances, axes = torch.linalg.eigh(torch.cov(centred.double().T, correction=0))
-    floor = (_FLOOR * variances.mean()).clamp(min=1e-12)
-    whitening: Tensor = axes / variances.clamp(min=floor).sqrt() @ axes.T
-    return whitening
+def align(train: Sample, val: Sample, min_auc: float) -> tuple[list[int], Tensor]:
+    """Returns concepts, and a whitening matrix whose leading columns follow them.
 
-
-def rotation(train: Sample, named: list[int]) -> Tensor:
-    """An orthogonal matrix whose leading columns follow the `named` concepts."""
-    leading = _nearest_orthonormal(_directions(train)[:, named])
-    others = torch.linalg.qr(leading, mode="complete").Q[:, len(named) :]
-    return torch.cat([leading, others], dim=1)
-
-
-def name_axes(train: Sample, val: Sample, min_auc: float) -> list[int]:
-    """Concepts that can all have an axis with `min_auc`, on training and on held-out examples.
-
-    Axes are uncorrelated, so concepts that go together spoil each other's. Each round adds the
-    concept that leaves the worst axis best.
+    Each has at least `min_auc` on both samples. Whitened axes are uncorrelated, so concepts that go
+    together spoil each other's. A beam search looks for the largest set that can be had at once.
     """
-    directions = _directions(train)
-    enough = ((val.truth == 1).sum(0) >= _FEWEST) & ((val.truth == 0).sum(0) >= _FEWEST)
-    samples = [(sample, -(-len(sample.points) // _RANKED)) for sample in (train, val)]
-
-    def worst(named: list[int]) -> float:
-        axes = _nearest_orthonormal(directions[:, named])
-        areas = [auc(s.points[::step] @ axes, s.truth[::step, named]) for s, step in samples]
-        return float(torch.cat(areas).nan_to_num().min())
-
-    named: list[int] = []
-    candidates: list[int] = enough.nonzero()[:, 0].tolist()
-    while True:
-        areas = {candidate: worst([*named, candidate]) for candidate in candidates}
-        candidates = [candidate for candidate in candidates if areas[candidate] >= min_auc]
-        if not candidates:
-            return sorted(named)
-        named.append(max(candidates, key=areas.__getitem__))
-        candidates.remove(named[-1])
-
-
-def _directions(train: Sample) -> Tensor:
-    """Axes × concepts: from the mean of the examples without each concept to those with it."""
+    variances, basis = torch.linalg.eigh(torch.cov(train.points.double().T, correction=0))
+    usual = variances.mean().clamp(min=1e-12)
+    variances = variances.clamp(min=_FLOOR * usual)
+    zca = basis / variances.sqrt() @ basis.T
     present, absent = (F.normalize((train.truth == v).double(), p=1, dim=0) for v in (1, 0))
-    return F.normalize(train.points.T @ (present - absent), dim=0)
+    differences = (train.points.double() @ zca).T @ (present - absent)  # axes × concepts
+    trust = basis * (variances / (variances + _SHRINKAGE * usual)) @ basis.T
+    directions = F.normalize(trust @ differences, dim=0)
+    samples = [_thinned(Sample(s.points.double() @ zca, s.truth)) for s in (train, val)]
+
+    def worst_auc(named: tuple[int, ...]) -> float:
+        return _balanced_axes(directions, named, samples)[1]
+
+    def overlap(named: tuple[int, ...]) -> float:
+        return -float(torch.linalg.svdvals(directions[:, named]).sum())
+
+    enough = ((val.truth == 1).sum(0) >= _FEWEST) & ((val.truth == 0).sum(0) >= _FEWEST)
+    alone = {i: worst_auc((i,)) for i in enough.nonzero()[:, 0].tolist()}
+    candidates = _distinct([i for i in alone if alone[i] >= min_auc], train.truth)
+    beam: list[tuple[int, ...]] = [()]
+    while True:
+        larger = {
+            tuple(sorted((*named, i))) for named in beam for i in candidates if i not in named
+        }
+        areas = {named: worst_auc(named) for named in sorted(larger, key=overlap)[:_SHORTLIST]}
+        ranked = sorted(areas, key=areas.__getitem__, reverse=True)[:_BEAM]
+        if not ranked or areas[ranked[0]] < min_auc:
+            break
+        beam = ranked
+    if not beam[0]:
+        return [], zca
+    leading, _ = _balanced_axes(directions, beam[0], samples)
+    others = torch.linalg.qr(leading, mode="complete").Q[:, len(beam[0]) :]
+    return list(beam[0]), zca @ torch.cat([leading, others], dim=1)
 
 
-def _nearest_orthonormal(directions: Tensor) -> Tensor:
-    """The solution of the orthogonal Procrustes problem."""
-    u, _, vh = torch.linalg.svd(directions, full_matrices=False)
-    nearest: Tensor = u @ vh
-    return nearest
+def _balanced_axes(
+    directions: Tensor, named: tuple[int, ...], samples: list[Sample]
+) -> tuple[Tensor, float]:
+    """Orthonormal axes near the concepts' directions, and the worst one's AUC.
+
+    This is the orthogonal Procrustes problem, reweighted so that easy concepts give way to hard.
+    """
+    weights = directions.new_ones(len(named))
+    for _ in range(1 + _REWEIGHTINGS):
+        u, _, vh = torch.linalg.svd(directions[:, named] * weights, full_matrices=False)
+        axes = u @ vh
+        by_sample = [auc(sample.points @ axes, sample.truth[:, named]) for sample in samples]
+        areas = torch.stack(by_sample).nan_to_num().amin(0)
+        weights = weights * (8 * (areas.mean() - areas)).exp()
+    return axes, float(areas.min())
+
+
+def _distinct(concepts: list[int], truth: Tensor) -> list[int]:
+    """Without any that repeats an earlier one, or its opposite: they would share an axis's signal."""
+    labels = F.normalize((truth - truth.nanmean(0)).nan_to_num(), dim=0)
+    alike = (labels.T @ labels).abs() > _ALIKE
+    kept: list[int] = []
+    for concept in concepts:
+        if not alike[concept, kept].any():
+            kept.append(concept)
+    return kept
+
+
+def _thinned(sample: Sample) -> Sample:
+    rows = (~sample.truth.isnan()).any(1).nonzero()[:, 0]
+    rows = rows[torch.randperm(len(rows))[:_RANKED]]
+    return Sample(sample.points[rows], sample.truth[rows])
