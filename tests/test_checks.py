@@ -38,6 +38,12 @@ class Sound(Family):
         return [Stage(name="fit", epochs=20, learning_rates={"head": 0.1})]
 
 
+class HidesATerm(Sound):
+    @staticmethod
+    def logits(evidence):
+        return Family.logits(evidence) + 0.01
+
+
 class LeansOnItsBatch(Sound):
     def evidence(self, x):
         return super().evidence(x + 1e-3 * x.mean(0))
@@ -62,6 +68,7 @@ class NeedsCompany(Sound):
 @pytest.mark.parametrize(
     ("family", "check"),
     [
+        (HidesATerm, "it trains, ONNX matches PyTorch, and the terms add up"),
         (LeansOnItsBatch, "an input gets the same answer alone and in any batch"),
         (LearnsNothing, "it learns"),
         (IgnoresTheSeed, "a seed gives the same model again"),

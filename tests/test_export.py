@@ -198,7 +198,12 @@ def test_test_labels_have_no_effect_on_the_model(where, penguin_rows, tmp_path):
         ("cbm", {}, "cbm needs concept labels: .*'island'.* suits 'linear', 'senn', 'tree'$"),
         ("tree", {"settings": {"concepts": ["sex"]}}, "takes no concept .* suits 'cbm', 'senn'$"),
         ("linear", {"concepts_from": "x"}, "can't take its concepts .* suits 'senn'$"),
-        ("cbm", {"settings": {"concepts": ["sexe"]}}, "concepts: got 'sexe'; .*'sex'"),
+        ("cbm", {"settings": {"concepts": ["y*"]}}, "matches 'year', the last column.* --label"),
+        (
+            "cbm",
+            {"label": "species", "settings": {"concepts": ["sexe"]}},
+            "concepts: got 'sexe'; .*'sex'",
+        ),
         ("cbm", {"settings": {"concepts": ["sex"], "backbone": "resnet18"}}, "data is a table"),
         ("senn", {"recipe": "wbcat"}, "recipe: got 'wbcat'; .*'wbcatt'"),
         ("sen", {}, "family: got 'sen'"),

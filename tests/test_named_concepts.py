@@ -142,6 +142,30 @@ def test_a_tables_concepts_are_predicted_so_a_caller_needs_none(easy_table, wher
     }
 
 
+def test_a_concept_that_is_left_out_doesnt_become_an_input(easy_table, capsys):
+    easy_table.write_text(easy_table.read_text().replace(",no,", ",,"))
+    model, _ = prepare(Cbm, CbmRecipe(concepts=easy.CONCEPTS), read_source(easy_table))
+    assert [column.name for column in model.task.spec.columns] == ["width", "height", "colour"]
+    assert "A blank means unknown" in capsys.readouterr().err
+
+
+def test_senn_warns_if_its_held_out_rows_may_have_trained_the_cbm(easy_table, where, capsys):
+    short = {"epochs": 1}
+    train("cbm", easy_table, settings=short | {"concepts": easy.CONCEPTS, "seed": 3}, **where)
+    lender = where["checkpoints"] / "easy-1.safetensors"
+    for settings, warned in ((short, False), (short | {"seed": 0}, True)):
+        train("senn", easy_table, concepts_from=lender, settings=settings, **where)
+        assert ("not the cbm's own data" in capsys.readouterr().err) == warned
+
+
+def test_whitening_refuses_to_train_if_no_axis_could_be_checked(digit_list):
+    source = read_source(digit_list)
+    source.examples[:] = source.examples[::40]
+    model, dataset = prepare(Whitening, WhiteningRecipe(concepts=("loop",)), source)
+    with pytest.raises(InvalidInputError, match="no axis can be named 'loop': that takes 3"):
+        fit(model, Feed(model, dataset, model.recipe))
+
+
 def test_class_folders_take_their_concepts_from_a_second_file(digit_folders, tmp_path):
     file = tmp_path / "c.csv"
     file.write_text("digit,even,small\n0,1,1\n1,0,1\n2,1,0\n3,0,0\n")

@@ -53,7 +53,7 @@ def test_path_length_is_the_mean_depth_of_a_known_tree():
     x, labels = np.arange(8, dtype=np.float32)[:, None], np.array([0, 0, 0, 0, 0, 0, 1, 2])
     tree = DecisionTreeClassifier().fit(x, labels)
     assert path_length(tree) == (6 * 1 + 2 * 2) / 8
-    root, nodes = read_tree(tree, x, np.eye(3)[labels])
+    root, nodes = read_tree(tree, x, x, np.eye(3)[labels])
     assert [(n.parent, n.threshold, n.above) for n in nodes] == [
         (-1, 5, False),
         (-1, 5, True),
@@ -130,11 +130,19 @@ def test_without_the_network_it_is_a_plain_tree(table):
     assert model.diagnose(feed)["rules"] == plain.get_n_leaves()
 
 
-def test_a_tree_with_no_split_is_still_served(table, where):
+def test_a_tree_splits_a_column_of_tiny_units(tmp_path):
+    (tmp_path / "t.csv").write_text("m,label\n" + "".join(f"{i}e-9,{i > 20}\n" for i in range(50)))
+    model, feed = fitted(Tree, TreeRecipe(network=False), tmp_path / "t.csv")
+    assert feed.collect("train", model).argmax(1).equal(feed.labels("train"))
+    assert model.describe_concepts(2)[0].name == "m ≤ 0.00000002"
+
+
+def test_a_tree_with_no_split_is_still_served(table, where, capsys):
     settings = {"network": False, "pruning": 1}
     model = conceptserve.load(
         train("tree", table(1, lambda x: x[:, 0] > 1), settings=settings, **where)
     )
+    assert "No rule predicts 'True'" in capsys.readouterr().err
     prediction = model.predict({"x0": 5})
     assert (prediction.label, prediction.explanation.terms[0].concept_name) == ("False", "any row")
     assert model.get_model().metrics["test_path_length"] == 0

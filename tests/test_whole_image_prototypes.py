@@ -142,7 +142,9 @@ def test_enrolling_adds_classes_and_moves_no_other_logit(bundle_copy, other_digi
     assert changes[1] == "enrolled 'four' into version 2 from 30 images"
 
 
-def test_enrolling_into_a_private_bundle_keeps_no_images(models, workspace, other_digits, tmp_path):
+def test_enrolling_into_a_private_bundle_keeps_no_images(
+    models, workspace, other_digits, tmp_path, capsys
+):
     checkpoint = workspace / "checkpoints" / "protonet-1.safetensors"
     private = export(checkpoint, out=tmp_path, exemplars=False)
     result = enroll(private, "7", [other_digits / "7" / "00.png"], None, True)
@@ -151,6 +153,10 @@ def test_enrolling_into_a_private_bundle_keeps_no_images(models, workspace, othe
     prediction = conceptserve.load(result.bundle).predict(other_digits / "7" / "00.png")
     (term,) = prediction.explanation.terms
     assert (term.value, term.nearest_exemplar) == ("squared distance 0.00", None)
+    export(checkpoint, out=tmp_path)
+    assert (
+        "lacks what was done to version 2 after training: enrolled '7'" in capsys.readouterr().err
+    )
 
 
 def test_a_refused_enrolment_writes_nothing(bundle_copy, other_digits, tmp_path):

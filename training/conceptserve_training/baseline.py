@@ -1,6 +1,7 @@
 """A black box on a model's own backbone and split, to show what its explanations cost."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +23,10 @@ class BlackBox(TrunkFamily):
         super().__init__(model.task, model.recipe, model.new_trunk())
         self.head = nn.Linear(self.trunk.width, len(model.task.classes))
         nn.init.zeros_(self.head.weight)
+        self._descent = DescentRecipe(
+            **model.recipe.model_dump(include=set(DescentRecipe.model_fields))
+        )
+        self._fewest_epochs = sum(stage.epochs for stage in model.stages())
 
     def evidence(self, x: Tensor) -> Evidence:
         return Evidence(
@@ -29,8 +34,8 @@ class BlackBox(TrunkFamily):
         )
 
     def stages(self) -> Sequence[Stage]:
-        recipe = self.recipe if isinstance(self.recipe, DescentRecipe) else DescentRecipe()
-        return [self.descent(self.name, recipe, ["head"], classification=1)]
+        stage = self.descent(self.name, self._descent, ["head"], classification=1)
+        return [replace(stage, epochs=max(stage.epochs, self._fewest_epochs))]
 
 
 def baseline_metrics(model: Family, dataset: Dataset) -> dict[str, float]:

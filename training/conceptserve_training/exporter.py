@@ -1,5 +1,6 @@
 """A trained model to a bundle, for every family."""
 
+from contextlib import suppress
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
@@ -23,6 +24,7 @@ from conceptserve.bundle.manifest import (
 )
 from conceptserve.bundle.reading import open_bundle
 from conceptserve.bundle.writing import draft_bundle
+from conceptserve.errors import BundleError
 from conceptserve.predictor import Predictor
 from conceptserve.runtime.sessions import Session, open_session
 from conceptserve_training import progress
@@ -104,7 +106,18 @@ def export_bundle(
         )
         draft.write_manifest(manifest)
         Predictor(open_bundle(draft.path), "cpu", max_batch=1)  # as a server will load it
+        _warn_of_lost_changes(folder)
         return draft.publish()
+
+
+def _warn_of_lost_changes(folder: Path) -> None:
+    with suppress(BundleError):  # there may be no earlier version
+        latest = open_bundle(folder)
+        if changes := latest.manifest.provenance.changes:
+            progress.say(
+                f"The new version lacks what was done to version {latest.version} after "
+                f"training: {'; '.join(changes)}."
+            )
 
 
 def _measure(session: Session, dataset: Dataset) -> dict[str, float]:

@@ -99,7 +99,7 @@ class Family(nn.Module, ABC):
 
     name: ClassVar[str]
     input_kinds: ClassVar[tuple[str, ...]] = ("image", "table")
-    needs_concept_labels: ClassVar[bool] = False
+    needs_concept_labels: ClassVar[bool] = False  # its recipe then has the field `concepts`
     takes_concept_model: ClassVar[bool] = False
     recipe_type: ClassVar[type[Recipe]] = Recipe
     term_order: ClassVar[TermOrder] = "contribution"

@@ -18,16 +18,18 @@ from conceptserve_training.checkpoint import (
 )
 from conceptserve_training.data.feed import Feed
 from conceptserve_training.data.sources import read_source
-from conceptserve_training.data.splits import encode_splits, split_examples
+from conceptserve_training.data.splits import Dataset, encode_splits, split_examples
 from conceptserve_training.exporter import export_bundle
 from conceptserve_training.families import FAMILIES
 from conceptserve_training.families.cbm import Cbm
 from conceptserve_training.family import Family, Task
-from conceptserve_training.preparation import prepare, require_suitable
-from conceptserve_training.recipe import Recipe, read_settings
+from conceptserve_training.preparation import prepare, require_suitable, require_unclaimed_label
+from conceptserve_training.recipe import read_settings
 from conceptserve_training.trainer import fit
 
 StrPath = str | os.PathLike[str]
+
+_SPLITTING = ("seed", "val_fraction", "test_fraction")
 
 
 def train(
@@ -59,16 +61,25 @@ def train(
     source = read_source(data, label)
     columns = bool(settings.get("concepts"))
     require_suitable(family_type, source, columns, bool(class_concepts), bool(concepts_from))
+    lent, lender = _load_concept_model(Path(concepts_from)) if concepts_from else (None, None)
+    if lent:  # so that the same data falls into the same splits
+        settings = {key: lent.recipe[key] for key in _SPLITTING} | settings
     options = family_type.recipe_type.from_settings(settings)
     if label and not source.label_column:
         raise InvalidInputError(
             f"label: got {quoted(label)}, but {data} has no columns; leave it out"
         )
 
-    lender = _load_concept_model(Path(concepts_from), options) if concepts_from else None
+    if not label:
+        require_unclaimed_label(source, getattr(options, "concepts", ()))
     by_class = Path(class_concepts) if class_concepts else None
     model, dataset = prepare(family_type, options, source, by_class, lender)
     task = model.task
+    if lent and not _has_same_splits(dataset, lent):
+        progress.say(
+            "This is not the cbm's own data in its own splits. If the cbm learned from examples "
+            "that are held out here, the accuracy will look better than it is."
+        )
     for folder in (out, checkpoints):
         _require_writable(Path(folder))
 
@@ -89,7 +100,7 @@ def train(
         data_sha256=dataset.sha256(),
         examples=task.examples,
         vocabulary=task.vocabulary,
-        concept_model=read_checkpoint(Path(concepts_from)) if concepts_from else None,
+        concept_model=lent,
         baseline=black_box,
     )
     progress.say(f"Saved {write_checkpoint(Path(checkpoints), checkpoint, model)}")
@@ -143,22 +154,23 @@ def _rebuild(stored: Checkpoint, family: type[Family] | None = None) -> Family:
     return family_type(task, family_type.recipe_type.from_settings(stored.recipe))
 
 
-def _load_concept_model(path: Path, recipe: Recipe) -> Family:
+def _load_concept_model(path: Path) -> tuple[Checkpoint, Family]:
     stored = read_checkpoint(path)
     if stored.family != Cbm.name:
         raise InvalidInputError(
             f"--concepts-from: {path} holds a {stored.family}; expected a cbm's checkpoint"
         )
-    splitting = {"seed", "val_fraction", "test_fraction"}
-    theirs = {key: stored.recipe[key] for key in sorted(splitting)}
-    if theirs != recipe.model_dump(include=splitting):
-        progress.say(
-            f"The cbm was trained with {theirs}. Unless the data marks its own splits, set the "
-            "same, or examples that it learned from will count as held out."
-        )
     model = _rebuild(stored)
     load_weights(path, model)
-    return model
+    return stored, model
+
+
+def _has_same_splits(dataset: Dataset, stored: Checkpoint) -> bool:
+    assert stored.vocabulary is not None
+    return (
+        dataset.classes == stored.classes
+        and dataset.with_concepts(stored.vocabulary).sha256() == stored.data_sha256
+    )
 
 
 def _find_family(family: str | type[Family]) -> type[Family]:

@@ -1,19 +1,24 @@
 """From a user's data to a family's task, refusing a mismatch before any work is done."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
 from conceptserve.bundle.manifest import ImageSpec, InputSpec, TableSpec
 from conceptserve.errors import InvalidInputError, listed
+from conceptserve.inputs.rows import canonical
 from conceptserve_training import progress
 from conceptserve_training.data.concepts import (
     MISSING,
     Vocabulary,
     concepts_by_class,
     concepts_by_example,
+    match_columns,
+    matches,
 )
 from conceptserve_training.data.examples import Example, Source
+from conceptserve_training.data.layouts.table import LABEL_COLUMNS
 from conceptserve_training.data.profiling import find_classes, profile_images, profile_table
 from conceptserve_training.data.splits import Dataset, encode_splits, split_examples
 from conceptserve_training.families import FAMILIES
@@ -49,6 +54,18 @@ def require_suitable(
         able = [name for name, other in FAMILIES.items() if not objection(other)]
         advice = f"As it is, this suits {listed(able)}" if able else "Give concepts in one way only"
         raise InvalidInputError(f"{family.name} {reason}. {advice}")
+
+
+def require_unclaimed_label(source: Source, concepts: Sequence[str]) -> None:
+    """A label column that was only guessed must not be one of the concepts."""
+    column = source.label_column
+    if column and canonical(column) not in LABEL_COLUMNS:
+        for pattern in concepts:
+            if matches(column, pattern):
+                raise InvalidInputError(
+                    f"concepts: {pattern!r} matches {column!r}, the last column, which would be "
+                    "the label; name the label's column with --label"
+                )
 
 
 def prepare(
@@ -92,8 +109,8 @@ def _define_task(
             )
     elif source.kind == "table":
         # Concepts are predicted from the other columns, so a caller needn't know them.
-        labels = vocabulary.concepts if vocabulary and not vocabulary.by_class else ()
-        spec = profile_table(train, without=[concept.name for concept in labels])
+        labels = wanted if vocabulary and not vocabulary.by_class else ()
+        spec = profile_table(train, without=match_columns(labels, list(train[0].cells or ())))
     else:
         spec = recipe.image_spec(profile_images(train))
     return Task(

@@ -63,7 +63,7 @@ def concepts_by_example(examples: Sequence[Example], wanted: Sequence[str]) -> V
             f"concepts: got {listed(wanted)}, but the data has no columns; list the images and "
             "their concepts in a CSV file, or give concepts by class with --class-concepts"
         )
-    return Vocabulary(concepts=_profile(rows, _match(wanted, list(rows[0]))))
+    return Vocabulary(concepts=_profile(rows, match_columns(wanted, list(rows[0]))))
 
 
 def concepts_by_class(path: Path, classes: Sequence[str], wanted: Sequence[str]) -> Vocabulary:
@@ -83,17 +83,17 @@ def concepts_by_class(path: Path, classes: Sequence[str], wanted: Sequence[str])
             f"which holds {listed(by_class, absent[0]) or 'nothing'}"
         )
     rows = [by_class[canonical(name)] for name in classes]
-    concepts = _profile(rows, _match(wanted or ["*"], list(rows[0])))
+    concepts = _profile(rows, match_columns(wanted or ["*"], list(rows[0])))
     columns = [concept.index([row[concept.name] for row in rows]) for concept in concepts]
     return Vocabulary(concepts=concepts, by_class=tuple(zip(*columns, strict=True)))
 
 
-def _match(wanted: Sequence[str], columns: list[str]) -> list[str]:
+def match_columns(wanted: Sequence[str], columns: list[str]) -> list[str]:
     """Each of `wanted` is a column's name, or a pattern such as has_*."""
     matched = []
     for pattern in wanted:
         found = [name for name in columns if canonical(name) == canonical(pattern)]
-        found = found or [n for n in columns if fnmatchcase(canonical(n), canonical(pattern))]
+        found = found or [name for name in columns if matches(name, pattern)]
         if not found:
             raise InvalidInputError(
                 f"concepts: got {quoted(pattern)}; expected a column besides the label: "
@@ -101,6 +101,11 @@ def _match(wanted: Sequence[str], columns: list[str]) -> list[str]:
             )
         matched += found
     return list(dict.fromkeys(matched))
+
+
+def matches(column: str, pattern: str) -> bool:
+    column, pattern = canonical(column), canonical(pattern)
+    return column == pattern or fnmatchcase(column, pattern)
 
 
 def _profile(rows: Sequence[dict[str, str]], names: list[str]) -> tuple[NamedConcept, ...]:
@@ -118,7 +123,8 @@ def _profile(rows: Sequence[dict[str, str]], names: list[str]) -> tuple[NamedCon
         concept = NamedConcept(name=name, values=() if is_yes_or_no else tuple(sorted(values)))
         counts = Counter(concept.index(cells))
         if len(counts) < 2:
-            progress.say(f"Leaving out the concept {name!r}: it never varies in training.")
+            gaps = " A blank means unknown, not no." if len(cells) < len(rows) else ""
+            progress.say(f"Leaving out the concept {name!r}: it never varies in training.{gaps}")
             continue
         if lone := [v for i, v in enumerate(concept.values) if counts[i] == 1 and len(cells) > 200]:
             progress.say(f"Only one example has {listed(lone)} as its {name!r}. Is it misspelt?")

@@ -22,7 +22,7 @@ class Example:
     label: str
     split: Split | None
     origin: str  # where a person would look for it
-    cells: dict[str, str] | None = None  # its row in a CSV file, without the label and split
+    cells: dict[str, str] | None = None  # its row in a CSV file, without the label, split and path
 
 
 @dataclass(frozen=True)

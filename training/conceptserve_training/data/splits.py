@@ -24,6 +24,13 @@ class Dataset:
     classes: tuple[str, ...]
     splits: dict[Split, Encoded]  # has no "test" if the data has none and the recipe takes none
 
+    def with_concepts(self, vocabulary: Vocabulary) -> "Dataset":
+        splits = {
+            name: replace(split, concepts=vocabulary.encode(split.examples, split.labels))
+            for name, split in self.splits.items()
+        }
+        return replace(self, splits=splits)
+
     def sha256(self) -> str:
         """Of what the model sees, in which split and order, so it doesn't depend on paths."""
         digest = hashlib.sha256("\0".join(self.classes).encode())
@@ -60,12 +67,8 @@ def encode_splits(
     classes: tuple[str, ...],
     vocabulary: Vocabulary | None = None,
 ) -> Dataset:
-    encoded = {name: encode(splits[name], spec, classes) for name in splits}
-    if vocabulary:
-        for name, split in encoded.items():
-            concepts = vocabulary.encode(split.examples, split.labels)
-            encoded[name] = replace(split, concepts=concepts)
-    return Dataset(spec, classes, encoded)
+    dataset = Dataset(spec, classes, {name: encode(splits[name], spec, classes) for name in splits})
+    return dataset.with_concepts(vocabulary) if vocabulary else dataset
 
 
 def _hold_out(

@@ -174,10 +174,12 @@ class Senn(Family):
         )
         share = residual.norm(dim=1) / gradient.flatten(1).norm(dim=1).clamp(min=1e-12)
         right = self.logits(shuffled).argmax(1) == labels
-        return {
+        figures = {"val_shuffled_concepts_accuracy": float(right.float().mean())}
+        if isinstance(self.concepts, BorrowedConcepts) and self.concepts.cbm.recipe.hard:
+            return figures  # the others compare θ's change with h's, which is zero
+        return figures | {
             "val_relevance_gradient_share": float(share.mean()),
             "val_relevance_lipschitz": self._lipschitz(x.detach(), predicted, random),
-            "val_shuffled_concepts_accuracy": float(right.float().mean()),
         }
 
     def _lipschitz(self, x: Tensor, predicted: Tensor, random: torch.Generator) -> float:

@@ -25,6 +25,8 @@ from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector
 
 from conceptserve.bundle.manifest import ConceptSpec, TableSpec
+from conceptserve.errors import listed
+from conceptserve_training import progress
 from conceptserve_training.data.feed import Batch, Feed
 from conceptserve_training.exemplars import Grounding
 from conceptserve_training.family import Evidence, Family, Stage, Task, strongest
@@ -167,8 +169,15 @@ class Tree(Family):
             targets = self.network_logits(x).softmax(1)
         else:
             targets = F.one_hot(feed.labels("train"), len(self.task.classes)).float()
-        tree = self._grow(x, targets.argmax(1))
-        self._hold(*read_tree(tree, x.cpu().numpy(), targets.cpu().numpy()))
+        scaled = self.probe_features(x)  # scikit-learn takes values within 1e-7 for equal
+        tree = self._grow(scaled, targets.argmax(1))
+        self._hold(*read_tree(tree, *(array.cpu().numpy() for array in (scaled, x, targets))))
+        predicted = set(feed.collect("train", self).argmax(1).tolist())
+        if never := [name for i, name in enumerate(self.task.classes) if i not in predicted]:
+            progress.say(
+                f"No rule predicts {listed(never)}. If that matters, lower `pruning` or "
+                "`strength`, or set network=false."
+            )
         return f"{tree.get_n_leaves()} rules of {path_length(tree):.1f} conditions on average"
 
     def describe_concepts(self, count: int) -> list[ConceptSpec]:

@@ -18,9 +18,11 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from conceptserve.bundle.manifest import ConceptSpec
+from conceptserve.errors import InvalidInputError, listed
+from conceptserve_training import progress
 from conceptserve_training.data.feed import Batch, Feed
 from conceptserve_training.family import Evidence, Stage, Task, TrunkFamily
-from conceptserve_training.fitting.alignment import Sample, align
+from conceptserve_training.fitting.alignment import FEWEST, Sample, align, measurable
 from conceptserve_training.networks.concept_layer import ConceptLayer, ConceptRecipe
 from conceptserve_training.scoring import auc
 
@@ -102,6 +104,15 @@ class Whitening(TrunkFamily):
         ]
 
     def initialise(self, feed: Feed) -> None:
+        enough = measurable(self.concepts.truth(feed.concepts("val")))
+        if scarce := [s.name for s, ok in zip(self.concepts.specs, enough, strict=True) if not ok]:
+            problem = (
+                f"no axis can be named {listed(scarce)}: that takes {FEWEST} validation examples "
+                f"labelled with a concept and {FEWEST} without. Label more, or raise val_fraction"
+            )
+            if not enough.any():
+                raise InvalidInputError(problem)
+            progress.say(f"Note: {problem}.")
         self.concepts.weigh_rare_values(feed.concepts("train"), self.recipe.balance)
 
     def name_axes(self, feed: Feed) -> str:

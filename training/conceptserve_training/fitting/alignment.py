@@ -10,7 +10,7 @@ from conceptserve_training.scoring import auc
 
 _FLOOR = 1e-4  # of the mean variance: a direction with no variance must not be blown up
 _SHRINKAGE = 0.03  # of the mean variance: faint directions fit the training examples' noise
-_FEWEST = 3  # held-out examples with a concept, and without it, for its AUC to count
+FEWEST = 3  # held-out examples with a concept, and without it, for its AUC to count
 _ALIKE = 0.9  # the correlation of labels beyond which two concepts are one
 _RANKED = 1000  # examples, in each split, for an AUC
 _BEAM, _SHORTLIST, _REWEIGHTINGS = 6, 100, 6
@@ -20,6 +20,10 @@ _BEAM, _SHORTLIST, _REWEIGHTINGS = 6, 100, 6
 class Sample:
     points: Tensor  # N × axes, centred on the training mean
     truth: Tensor  # N × concepts: 1, 0, or NaN where it is unknown
+
+
+def measurable(truth: Tensor) -> Tensor:
+    return ((truth == 1).sum(0) >= FEWEST) & ((truth == 0).sum(0) >= FEWEST)
 
 
 def align(train: Sample, val: Sample, min_auc: float) -> tuple[list[int], Tensor]:
@@ -44,8 +48,7 @@ def align(train: Sample, val: Sample, min_auc: float) -> tuple[list[int], Tensor
     def overlap(named: tuple[int, ...]) -> float:
         return -float(torch.linalg.svdvals(directions[:, named]).sum())
 
-    enough = ((val.truth == 1).sum(0) >= _FEWEST) & ((val.truth == 0).sum(0) >= _FEWEST)
-    alone = {i: worst_auc((i,)) for i in enough.nonzero()[:, 0].tolist()}
+    alone = {i: worst_auc((i,)) for i in measurable(val.truth).nonzero()[:, 0].tolist()}
     candidates = _distinct([i for i in alone if alone[i] >= min_auc], train.truth)
     beam: list[tuple[int, ...]] = [()]
     while True:
@@ -82,7 +85,7 @@ def _balanced_axes(
 
 
 def _distinct(concepts: list[int], truth: Tensor) -> list[int]:
-    """Without any that repeats an earlier one, or its opposite: they would share an axis's signal."""
+    """Without any that repeats an earlier one, or its opposite: they would split one signal."""
     labels = F.normalize((truth - truth.nanmean(0)).nan_to_num(), dim=0)
     alike = (labels.T @ labels).abs() > _ALIKE
     kept: list[int] = []

@@ -20,7 +20,7 @@ class Surrogate:
         first = nn.Linear(len(weights), 25)
         nn.init.zeros_(first.weight)  # so that it has no slope where nothing was measured
         self._net = nn.Sequential(first, nn.Tanh(), nn.Linear(25, 1)).to(weights.device)
-        # Adam would scale each weight's step alone, and so tilt the slope away from what was measured.
+        # Adam scales each weight's step alone, which tilts the slope away from what was measured.
         self._optimizer = torch.optim.SGD(self._net.parameters(), 0.03, 0.8, weight_decay=0.03)
 
     def __call__(self, weights: Tensor) -> Tensor:

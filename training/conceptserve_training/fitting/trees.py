@@ -27,10 +27,14 @@ def path_length(tree: DecisionTreeClassifier) -> float:
 
 
 def read_tree(
-    tree: DecisionTreeClassifier, features: np.ndarray, probabilities: np.ndarray
+    tree: DecisionTreeClassifier,
+    scaled: np.ndarray,
+    features: np.ndarray,
+    probabilities: np.ndarray,
 ) -> tuple[np.ndarray, list[Node]]:
     """The root's log-probabilities, and the other nodes with each before its descendants.
 
+    The tree was grown on `scaled`, and the thresholds come out in the units of `features`.
     A node's probabilities are the smoothed mean of `probabilities` over the examples that enter it.
     """
     structure = tree.tree_
@@ -47,7 +51,7 @@ def read_tree(
             return
         feature = int(structure.feature[index])
         values = features[rows, feature]
-        sides = values > structure.threshold[index]
+        sides = scaled[rows, feature].astype(np.float64) > structure.threshold[index]
         threshold = round_between(values[~sides].max(), values[sides].min())
         for above, child in zip((False, True), children, strict=True):
             theirs = smoothed(rows[sides == above], own)

@@ -9,7 +9,7 @@ from conceptserve.inputs.rows import canonical, is_missing
 from conceptserve_training import progress
 from conceptserve_training.data.examples import SPLIT_NAMES, Example, Source, Split
 
-_LABEL_COLUMNS = ("label", "class", "target")
+LABEL_COLUMNS = ("label", "class", "target")
 
 
 def read_csv(path: Path, label_column: str | None, split: Split | None = None) -> Source:
@@ -25,7 +25,7 @@ def read_csv(path: Path, label_column: str | None, split: Split | None = None) -
         others = [name for name in columns.values() if name != path_column]
         if not others:
             raise InvalidInputError(f"{path} has no label column; expected one named 'label'")
-        label_column = next((columns[n] for n in _LABEL_COLUMNS if n in columns), others[-1])
+        label_column = next((columns[n] for n in LABEL_COLUMNS if n in columns), others[-1])
     elif canonical(label_column) in columns:
         label_column = columns[canonical(label_column)]
     else:
@@ -53,7 +53,7 @@ def read_csv(path: Path, label_column: str | None, split: Split | None = None) -
                     f"{origin}: {split_column!r} is {quoted(named)}; expected train, val or test"
                 )
             split = SPLIT_NAMES[canonical(named)]
-        content = path.parent / row[path_column].replace("\\", "/") if path_column else row
+        content = path.parent / row.pop(path_column).replace("\\", "/") if path_column else row
         examples.append(Example(content, label, split, origin, row))
     return Source("image" if path_column else "table", examples, label_column)
 
