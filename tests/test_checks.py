@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
-import torch
 
 from conceptserve import ConceptServeError
-from conceptserve_training import Evidence, Family, Stage, check_family
+from conceptserve_training import Stage, check_family
 from conceptserve_training.families import FAMILIES
+from in_process import HidesATerm, Plain
 
-# Only to save time: every family passes with its defaults too.
+# To save time.
 SHORT = {
     "cbm": {"epochs": 10},
     "pcn": {"epochs": 40},
@@ -23,44 +23,23 @@ def test_every_family_passes(family):
     check_family(FAMILIES[family], SHORT.get(family))
 
 
-class Sound(Family):
-    name = "own"
-    input_kinds = ("table",)
-
-    def __init__(self, task, recipe):
-        super().__init__(task, recipe)
-        self.head = torch.nn.Linear(len(self.scaling.features), len(task.classes))
-
-    def evidence(self, x):
-        return Evidence(activations=x, relevances=self.head.weight[None], bias=self.head.bias)
-
-    def stages(self):
-        return [Stage(name="fit", epochs=20, learning_rates={"head": 0.1})]
-
-
-class HidesATerm(Sound):
-    @staticmethod
-    def logits(evidence):
-        return Family.logits(evidence) + 0.01
-
-
-class LeansOnItsBatch(Sound):
+class LeansOnItsBatch(Plain):
     def evidence(self, x):
         return super().evidence(x + 1e-3 * x.mean(0))
 
 
-class LearnsNothing(Sound):
+class LearnsNothing(Plain):
     def stages(self):
         return [Stage(name="fit", hook=lambda feed: self.head.weight.data.zero_() is None)]
 
 
-class IgnoresTheSeed(Sound):
+class IgnoresTheSeed(Plain):
     def __init__(self, task, recipe):
         super().__init__(task, recipe)
         self.head.bias.data += np.random.default_rng().random()
 
 
-class NeedsCompany(Sound):
+class NeedsCompany(Plain):
     def losses(self, batch):
         return super().losses(batch) | {"spread": 1 / batch.x.var(0, correction=0).sum()}
 

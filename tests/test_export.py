@@ -12,37 +12,18 @@ import conceptserve
 from conceptserve import BundleError, ConceptServeError, InvalidInputError
 from conceptserve.bundle.reading import open_bundle
 from conceptserve.inputs.images import decode_image
-from conceptserve_training import Evidence, Family, Stage, export, train
+from conceptserve_training import export, train
 from conceptserve_training.evaluation import evaluate
 from conceptserve_training.families.protopnet import ProtoPNet
+from in_process import HidesATerm, Plain
 
 
-class Linear(Family):
-    name = "own"
-
-    def __init__(self, task, recipe):
-        super().__init__(task, recipe)
-        self.head = torch.nn.Linear(len(self.scaling.features), len(task.classes))
-
-    def evidence(self, x):
-        return Evidence(activations=x, relevances=self.head.weight[None], bias=self.head.bias)
-
-    def stages(self):
-        return [Stage(name="fit", epochs=10, learning_rates={"head": 0.1})]
-
-
-class DiffersWhenExported(Linear):
+class DiffersWhenExported(Plain):
     def evidence(self, x):
         return super().evidence(x * 1.01 if torch.compiler.is_exporting() else x)
 
 
-class HidesATerm(Linear):
-    @staticmethod
-    def logits(evidence):
-        return Family.logits(evidence) + 0.01
-
-
-class Diverges(Linear):
+class Diverges(Plain):
     def losses(self, batch):
         return {"classification": self(batch.x).sum() * torch.nan}
 
@@ -75,7 +56,7 @@ def test_a_family_of_ones_own_is_served_with_its_temperature_folded_in(
 ):
     from safetensors.torch import load_file
 
-    bundle = train(Linear, penguins_csv, label="species", **where)
+    bundle = train(Plain, penguins_csv, label="species", **where)
     weights = load_file(where["checkpoints"] / "penguins-1.safetensors")
     assert abs(weights["temperature"] - 1) > 1e-3  # or the comparison below would prove nothing
     prediction = conceptserve.load(bundle).predict(penguin_rows[0])

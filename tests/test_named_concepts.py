@@ -29,6 +29,7 @@ from conceptserve_training.networks.concept_layer import ConceptLayer
 from conceptserve_training.preparation import prepare
 from conceptserve_training.scoring import auc
 from conceptserve_training.trainer import fit
+from in_process import fitted
 
 EVERY_TERM = {"top_k": 10**6}
 
@@ -36,13 +37,6 @@ EVERY_TERM = {"top_k": 10**6}
 def examples(**columns):
     rows = [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
     return [Example(row, "a", None, "", row) for row in rows]
-
-
-def fitted(family, recipe, data, **options):
-    model, dataset = prepare(family, recipe, read_source(data), **options)
-    feed = Feed(model, dataset, recipe)
-    fit(model, feed)
-    return model, feed
 
 
 @pytest.fixture
@@ -77,12 +71,14 @@ def test_a_column_that_is_no_concept_is_refused(cells, message):
         concepts_by_example(examples(c=cells), ["c"])
 
 
-def test_concepts_by_class_follow_the_label(tmp_path):
+def test_concepts_by_class_follow_the_label(tmp_path, capsys):
     file = tmp_path / "c.csv"
     file.write_text("bird;red;bill\nROBIN;1;thin\nowl;0;\ncrow;0;thick\nkiwi;1;long\n")
     vocabulary = concepts_by_class(file, ["crow", "owl", "robin"], [])
     assert vocabulary.concepts[1].values == ("thick", "thin")
     assert vocabulary.encode([], np.array([2, 1, 0])).tolist() == [[1, 1], [0, MISSING], [0, 0]]
+    concepts_by_class(file, ["crow", "owl", "robin"], ["red"])
+    assert "No concept tells each of 'crow', 'owl' from" in capsys.readouterr().err
     with pytest.raises(InvalidInputError, match="has no row for 'wren'"):
         concepts_by_class(file, ["crow", "wren"], [])
     file.write_text("bird,red\nowl,0\nowl,1\n")

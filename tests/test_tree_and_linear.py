@@ -8,14 +8,11 @@ from sklearn.tree import DecisionTreeClassifier
 
 import conceptserve
 from conceptserve_training import train
-from conceptserve_training.data.feed import Feed
-from conceptserve_training.data.sources import read_source
 from conceptserve_training.families.linear import Linear, LinearRecipe
 from conceptserve_training.families.tree import Tree, TreeRecipe
 from conceptserve_training.fitting.surrogate import Surrogate
 from conceptserve_training.fitting.trees import path_length, read_tree, round_between
-from conceptserve_training.preparation import prepare
-from conceptserve_training.trainer import fit
+from in_process import fitted
 
 
 @pytest.fixture
@@ -30,13 +27,6 @@ def table(tmp_path):
         return tmp_path / "t.csv"
 
     return write
-
-
-def fitted(family, recipe, data, label=None):
-    model, dataset = prepare(family, recipe, read_source(data, label))
-    feed = Feed(model, dataset, recipe)
-    fit(model, feed)
-    return model, feed
 
 
 def holds(condition, row):

@@ -16,15 +16,13 @@ from conceptserve import InvalidInputError
 from conceptserve.bundle.reading import open_bundle
 from conceptserve_training import export
 from conceptserve_training.centroids import pick_support
-from conceptserve_training.data.feed import Feed
-from conceptserve_training.data.sources import read_source
 from conceptserve_training.enrolment import enroll
 from conceptserve_training.evaluation import evaluate_few_shot
 from conceptserve_training.families.pcn import Pcn, PcnRecipe
 from conceptserve_training.families.protonet import ProtoNet, ProtoNetRecipe
 from conceptserve_training.few_shot import episode_accuracies, usable_classes
-from conceptserve_training.preparation import prepare
 from conceptserve_training.trainer import fit
+from in_process import untrained
 from servers import serving
 
 
@@ -40,13 +38,8 @@ def other_digits(tmp_path_factory):
     return root
 
 
-def ready(family, recipe, data):
-    model, dataset = prepare(family, recipe, read_source(data))
-    return model.eval(), Feed(model, dataset, recipe)
-
-
 def test_pcns_losses_are_the_papers(digit_folders):
-    model, feed = ready(Pcn, PcnRecipe(), digit_folders)
+    model, feed = untrained(Pcn, PcnRecipe(), digit_folders)
     batch = feed.batch(torch.arange(0, 400, 20))
     code = model.probe_features(batch.x)
     squared = torch.cdist(code, model.prototypes).square()
@@ -60,7 +53,7 @@ def test_pcns_losses_are_the_papers(digit_folders):
 
 
 def test_r1_and_r2_keep_the_prototypes_near_the_data(models, digit_folders):
-    model, feed = ready(Pcn, PcnRecipe(epochs=20, r1=0, r2=0), digit_folders)
+    model, feed = untrained(Pcn, PcnRecipe(epochs=20, r1=0, r2=0), digit_folders)
     fit(model, feed)
     near = open_bundle(models / "pcn").manifest.metrics["prototype_latent_distance"]
     assert near < model.diagnose(feed)["prototype_latent_distance"] / 1.5
@@ -77,7 +70,7 @@ def test_a_decoded_prototype_stands_beside_its_nearest_real_examples(client):
 
 
 def test_an_episode_sets_each_example_against_the_others_centroids(digit_folders):
-    model, feed = ready(ProtoNet, ProtoNetRecipe(ways=3, shots=2), digit_folders)
+    model, feed = untrained(ProtoNet, ProtoNetRecipe(ways=3, shots=2), digit_folders)
     model.find_members(feed)
     indices = model.draw_episode()
     batch = feed.batch(indices)
@@ -96,7 +89,7 @@ def test_an_episode_sets_each_example_against_the_others_centroids(digit_folders
 
 def test_a_protonet_on_a_frozen_backbone_trains_only_its_gains(digit_folders):
     recipe = ProtoNetRecipe(backbone="test_vit", image_size=32, episodes=20)
-    model, feed = ready(ProtoNet, recipe, digit_folders)
+    model, feed = untrained(ProtoNet, recipe, digit_folders)
     before = {name: value.clone() for name, value in model.named_parameters()}
     fit(model, feed)
     changed = [name for name, value in model.named_parameters() if not value.equal(before[name])]

@@ -85,7 +85,11 @@ def concepts_by_class(path: Path, classes: Sequence[str], wanted: Sequence[str])
     rows = [by_class[canonical(name)] for name in classes]
     concepts = _profile(rows, match_columns(wanted or ["*"], list(rows[0])))
     columns = [concept.index([row[concept.name] for row in rows]) for concept in concepts]
-    return Vocabulary(concepts=concepts, by_class=tuple(zip(*columns, strict=True)))
+    labels = tuple(zip(*columns, strict=True))
+    counts = Counter(labels)
+    if twins := [name for name, own in zip(classes, labels, strict=True) if counts[own] > 1]:
+        progress.say(f"No concept tells each of {listed(twins)} from every other class.")
+    return Vocabulary(concepts=concepts, by_class=labels)
 
 
 def match_columns(wanted: Sequence[str], columns: list[str]) -> list[str]:
