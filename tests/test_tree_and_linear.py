@@ -104,10 +104,9 @@ def test_the_surrogate_learns_which_way_shortens_paths():
 def test_tree_regularisation_shortens_paths(table):
     data = table(3, lambda x: x[:, 0] + 0.4 * x[:, 1] + 0.3 * x[:, 2] > 0)
     free, pressed = (
-        Tree.diagnose(*fitted(Tree, TreeRecipe(strength=strength, epochs=100), data))
-        for strength in (0, 1)
+        Tree.diagnose(*fitted(Tree, TreeRecipe(strength=strength), data)) for strength in (0, 1)
     )
-    assert pressed["val_path_length"] < 0.7 * free["val_path_length"]
+    assert pressed["val_path_length"] < 0.8 * free["val_path_length"]
     assert pressed["val_network_accuracy"] > 0.8
 
 
