@@ -11,7 +11,8 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from conceptserve.server.lifecycle import Addresses, Settings, running
+from conceptserve.server.lifecycle import Addresses, running
+from conceptserve.server.settings import Settings
 
 COMMAND = Path(sys.executable).with_name("conceptserve")
 

@@ -6,14 +6,18 @@ import os
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 from conceptserve.client import AsyncClient, Client
+from conceptserve.connection import Tls
 from conceptserve.errors import (
     BundleError,
     ConceptServeError,
     DeadlineExceededError,
     DeviceError,
     InvalidInputError,
+    LimitError,
     NotFoundError,
+    OverloadedError,
     SumMismatchError,
+    UnauthenticatedError,
     UnavailableError,
 )
 from conceptserve.local import LocalModel, load
@@ -26,6 +30,7 @@ from conceptserve.results import (
     Explanation,
     ModelInfo,
     Prediction,
+    Rejection,
     SimilarityMap,
     Term,
 )
@@ -44,13 +49,18 @@ __all__ = [
     "Exemplar",
     "Explanation",
     "InvalidInputError",
+    "LimitError",
     "LocalModel",
     "ModelInfo",
     "NotFoundError",
+    "OverloadedError",
     "Prediction",
+    "Rejection",
     "SimilarityMap",
     "SumMismatchError",
     "Term",
+    "Tls",
+    "UnauthenticatedError",
     "UnavailableError",
     "load",
 ]

@@ -1,9 +1,14 @@
 """A bundle's manifest as the messages of ListModels, GetModel and GetConcept."""
 
+from typing import TYPE_CHECKING
+
 from conceptserve.bundle.manifest import ImageSpec
 from conceptserve.bundle.reading import Bundle
 from conceptserve.errors import NotFoundError
 from conceptserve.v1 import prediction_pb2 as pb
+
+if TYPE_CHECKING:
+    from conceptserve.predictor import Predictor
 
 
 def summarise_model(bundle: Bundle, device: str) -> pb.Model:
@@ -13,6 +18,7 @@ def summarise_model(bundle: Bundle, device: str) -> pb.Model:
         family=bundle.manifest.family,
         device=device,
         metrics=bundle.manifest.metrics,
+        sha256=bundle.sha256,
     )
 
 
@@ -30,8 +36,9 @@ def describe_model(bundle: Bundle, device: str) -> pb.Model:
     return model
 
 
-def describe_concept(bundle: Bundle, concept_id: int) -> pb.GetConceptResponse:
+def describe_concept(predictor: "Predictor", concept_id: int) -> pb.GetConceptResponse:
     """Reads the exemplars from disk, so keep it off the event loop."""
+    bundle = predictor.bundle
     concepts = bundle.manifest.concepts
     if not 0 <= concept_id < len(concepts):
         raise NotFoundError(
@@ -48,8 +55,8 @@ def describe_concept(bundle: Bundle, concept_id: int) -> pb.GetConceptResponse:
             synthetic=stored.synthetic,
             source_sha256=stored.source_sha256,
         )
-        if stored.image:
-            exemplar.image = bundle.exemplar_image(stored.image)
+        if stored.image and predictor.exemplars:
+            exemplar.image = predictor.exemplars.read(stored.image)
         if stored.row:
             exemplar.row.update(stored.row)
         if stored.box:

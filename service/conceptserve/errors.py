@@ -2,14 +2,19 @@
 
 import difflib
 from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal, Self
 
 from grpc import StatusCode
+
+Fault = Literal["incomplete", "checksum", "format", "manifest", "replay", "device", "pin"]
 
 
 class ConceptServeError(Exception):
     """The base of every error that conceptserve raises on purpose."""
 
     code = StatusCode.INTERNAL
+    request_id = ""  # on a client: the id under which the server logged the call
 
 
 class InvalidInputError(ConceptServeError, ValueError):
@@ -30,6 +35,28 @@ class UnavailableError(ConceptServeError):
     code = StatusCode.UNAVAILABLE
 
 
+class UnauthenticatedError(ConceptServeError):
+    """The server wants a bearer token, and the call had none that it knows."""
+
+    code = StatusCode.UNAUTHENTICATED
+
+
+class OverloadedError(ConceptServeError):
+    """The server is too busy for this call. It may have room in `retry_after` seconds."""
+
+    code = StatusCode.RESOURCE_EXHAUSTED
+
+    def __init__(self, message: str, retry_after: float = 1.0) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class LimitError(ConceptServeError):
+    """The request or its reply is too large, or its deadline too short, for even an idle server."""
+
+    code = StatusCode.RESOURCE_EXHAUSTED
+
+
 class DeadlineExceededError(ConceptServeError):
     """The server didn't answer within the client's timeout."""
 
@@ -43,6 +70,15 @@ class SumMismatchError(ConceptServeError):
 class BundleError(ConceptServeError):
     """A bundle is missing, damaged, or doesn't give the answers that it was exported with."""
 
+    fault: Fault = "incomplete"
+    summary = "it can't be read"  # the message without paths, which a client may be told
+
+    @classmethod
+    def at(cls, path: Path, fault: Fault, summary: str, cause: object = None) -> Self:
+        error = cls(f"{path}: {summary}" + (f" ({cause})" if cause else ""))
+        error.fault, error.summary = fault, summary
+        return error
+
 
 class DeviceError(ConceptServeError):
     """The requested device can't run models."""
@@ -50,7 +86,14 @@ class DeviceError(ConceptServeError):
 
 def error_from_status(code: StatusCode, message: str) -> ConceptServeError:
     """Rebuilds, on the client, the error that a status stands for."""
-    for kind in (InvalidInputError, NotFoundError, UnavailableError, DeadlineExceededError):
+    for kind in (
+        InvalidInputError,
+        NotFoundError,
+        UnavailableError,
+        UnauthenticatedError,
+        LimitError,
+        DeadlineExceededError,
+    ):
         if kind.code == code:
             return kind(message)
     error = ConceptServeError(message)

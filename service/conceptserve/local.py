@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def load(bundle: str | os.PathLike[str], *, device: DeviceChoice = "auto") -> "LocalModel":
-    """Loads a bundle, or the newest version under a model's folder."""
+    """Loads a bundle, or the default version under a model's folder."""
     # Imported here so that programs which only call a server don't load ONNX Runtime.
     from conceptserve.bundle.reading import open_bundle
     from conceptserve.predictor import Predictor
@@ -53,7 +53,7 @@ class LocalModel:
         return wire.model_info(describe_model(self._predictor.bundle, self._predictor.device))
 
     def get_concept(self, concept_id: int) -> Concept:
-        return wire.concept(describe_concept(self._predictor.bundle, concept_id))
+        return wire.concept(describe_concept(self._predictor, concept_id))
 
     def _answer(self, batch: Sequence[tuple[str, Input]], question: "Question") -> list[Outcome]:
         predictor = self._predictor

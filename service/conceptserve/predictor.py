@@ -1,6 +1,9 @@
 """One version of one model, loaded and checked. The server and `load` both answer through it."""
 
+import math
 from collections.abc import Sequence
+from time import perf_counter
+from zipfile import ZipFile
 
 import numpy as np
 
@@ -8,21 +11,24 @@ from conceptserve.bundle.manifest import (
     ACTIVATIONS,
     BIAS,
     EXEMPLAR_DISTANCES,
+    EXEMPLARS_FILE,
     LOGITS,
     MODEL_FILE,
     PATCH_SIMILARITIES,
     PEAK_PATCHES,
+    PROFILE_FILE,
     RELEVANCES,
 )
 from conceptserve.bundle.reading import Bundle
-from conceptserve.errors import BundleError, DeviceError
+from conceptserve.errors import BundleError, ConceptServeError, DeviceError
+from conceptserve.explain.drift import Profile
 from conceptserve.explain.replies import Explainer, Question
 from conceptserve.inputs.decoding import Decoded, Decoder
 from conceptserve.runtime.devices import Device
 from conceptserve.runtime.sessions import Outputs, open_session
 
 # Relative to a tensor's largest value. Leaves room for another device's order of addition.
-_REPLAY_TOLERANCE = 2e-3
+REPLAY_TOLERANCE = 2e-3
 # On a CPU, larger batches of images are no faster, and everyone in them waits for the last.
 _DEFAULT_MAX_BATCH = {
     ("image", "cpu"): 4,
@@ -33,7 +39,10 @@ _DEFAULT_MAX_BATCH = {
 
 
 class Predictor:
-    """Warm, and known to reproduce its stored answers, once constructed. Thread-safe."""
+    """Warm, and known to reproduce its stored answers, once constructed. Thread-safe.
+
+    From then on it opens no file, so its bundle may be moved, swapped or deleted.
+    """
 
     def __init__(
         self,
@@ -59,11 +68,19 @@ class Predictor:
         try:
             model = bundle.path / MODEL_FILE
             self._session = open_session(model, spec, device, self.max_batch, threads)
-            self._constants = self._session.run(np.zeros((1, *spec.shape), spec.dtype), constant)
-            self._replay()
+            self.constants = self._session.run(np.zeros((1, *spec.shape), spec.dtype), constant)
+            self.seconds_per_input = self._replay()
+            self.profile = None
+            if PROFILE_FILE in manifest.files:
+                self.profile = Profile(**bundle.arrays(PROFILE_FILE))
+                if not self.profile.fits(len(manifest.concepts)):
+                    raise BundleError(f"{PROFILE_FILE} doesn't fit the manifest")
+            # Left open, and closed by the garbage collector.
+            has_images = EXEMPLARS_FILE in manifest.files
+            self.exemplars = ZipFile(bundle.path / EXEMPLARS_FILE) if has_images else None
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             if device == "cpu":
-                raise BundleError(f"{bundle.path} fails its trial run: {error}") from error
+                raise _failed_trial(bundle, error) from error
             Predictor(bundle, "cpu", max_batch=1)  # raises if the bundle is at fault, not the GPU
             if isinstance(error, DeviceError):
                 raise
@@ -72,22 +89,44 @@ class Predictor:
     def compute(self, tensors: Sequence[np.ndarray] | np.ndarray, maps: bool = False) -> Outputs:
         """Runs up to `max_batch` inputs. Similarity maps are large, so they come on request."""
         names = [*self._varying, PATCH_SIMILARITIES] if maps else self._varying
-        return self._session.run(np.array(tensors), names) | self._constants
+        return self._session.run(np.array(tensors), names) | self.constants
 
-    def _replay(self) -> None:
-        manifest, stored = self.bundle.manifest, self.bundle.replay()
+    def still_runs(self) -> bool:
+        """After a failed run, tells a lost device from a bad input."""
+        spec = self.bundle.manifest.input
+        try:
+            self._session.run(np.zeros((1, *spec.shape), spec.dtype), [LOGITS])
+        except Exception:
+            return False
+        return True
+
+    def _replay(self) -> float:
+        """Returns the least time that an input took."""
+        manifest, stored, fastest = self.bundle.manifest, self.bundle.replay(), math.inf
         inputs = stored[manifest.input.tensor_name]
         shapes = {LOGITS: len(manifest.classes), ACTIVATIONS: len(manifest.concepts)}
         question = Question(top_k=1, label=None, against=None, maps=bool(manifest.patch_grid))
+        if not len(inputs):
+            raise BundleError("it stores no examples")
         for start in range(0, len(inputs), self.max_batch):
             batch = inputs[start : start + self.max_batch]
+            began = perf_counter()
             outputs = self.compute(batch, question.maps)
+            fastest = min(fastest, (perf_counter() - began) / len(batch))
             for name, width in shapes.items():
                 expected = stored[name][start : start + len(batch)]
                 if outputs[name].shape != (len(batch), width):
                     raise BundleError(f"the shape of {name} doesn't fit the manifest")
                 gap = np.abs(outputs[name] - expected).max()
-                if not gap <= _REPLAY_TOLERANCE * max(1, np.abs(expected).max()):
+                if not gap <= REPLAY_TOLERANCE * max(1, np.abs(expected).max()):
                     raise BundleError(f"{name} is off by {gap:.3g}")
             for row, tensor in enumerate(batch):
                 self.explainer.reply(outputs, row, Decoded(tensor), question)  # checks the sum
+        return fastest
+
+
+def _failed_trial(bundle: Bundle, error: Exception) -> BundleError:
+    if isinstance(error, ConceptServeError):
+        return BundleError.at(bundle.path, "replay", f"it fails its trial run: {error}")
+    # Other libraries' messages hold paths.
+    return BundleError.at(bundle.path, "replay", "it can't be run; export it again", error)

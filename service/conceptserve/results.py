@@ -88,6 +88,7 @@ class Prediction:
     classes: tuple[ClassScore, ...]
     explanation: Explanation
     warnings: tuple[str, ...]
+    request_id: str = field(default="", compare=False)  # as in the server's logs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,14 +124,27 @@ class Column:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelInfo:
-    """One version of a model. `list_models` leaves the fields after `metrics` empty."""
+    """One version of a model. `list_models` leaves the fields from `classes` on empty."""
 
     name: str
     version: int
     family: str
     device: str
     metrics: dict[str, float]
+    sha256: str  # of the bundle's manifest
+    versions: tuple[int, ...] = field(compare=False)  # all that a server has of this model
+    pinned_version: int = field(compare=False)  # where a rollback holds its default, or 0
     classes: tuple[str, ...]
     concepts: tuple[Concept, ...]
     columns: tuple[Column, ...]
     image_shape: tuple[int, int, int] | None  # height, width, channels
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rejection:
+    """A version in a server's directory that failed to load, and why."""
+
+    model: str
+    version: int
+    reason: str
+    message: str

@@ -1,6 +1,7 @@
 """Python values to request messages, and reply messages to verified results."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TypedDict
@@ -12,8 +13,12 @@ from conceptserve import results
 from conceptserve.errors import ConceptServeError, InvalidInputError, error_from_status, quoted
 from conceptserve.v1 import prediction_pb2 as pb
 
-# gRPC's own limit of 4 MiB is smaller than a photo from a phone.
-MAX_MESSAGE_BYTES = 64 * 2**20
+# gRPC metadata.
+AUTHORIZATION = "authorization"
+REQUEST_ID = "x-request-id"
+REQUEST_ID_PATTERN = re.compile(r"[!-~]{1,128}")
+REQUEST_BYTES = "x-request-bytes"
+RETRY_AFTER_MS = "grpc-retry-pushback-ms"  # gRPC's own retry policies read this one too
 
 # An image file's bytes or path, a row by column name, or a row as packed numbers.
 Input = bytes | str | os.PathLike[str] | Mapping[str, object] | Sequence[float] | np.ndarray
@@ -98,6 +103,7 @@ def prediction(reply: pb.PredictResponse) -> results.Prediction:
         ),
         explanation=explanation,
         warnings=tuple(reply.warnings),
+        request_id=reply.request_id,
     )
 
 
@@ -119,6 +125,9 @@ def model_info(model: pb.Model) -> results.ModelInfo:
         family=model.family,
         device=model.device,
         metrics=dict(sorted(model.metrics.items())),
+        sha256=model.sha256,
+        versions=tuple(model.versions),
+        pinned_version=model.pinned_version,
         classes=tuple(model.classes),
         concepts=tuple(
             results.Concept(id=c.id, name=c.name, group=c.group) for c in model.concepts
@@ -128,6 +137,12 @@ def model_info(model: pb.Model) -> results.ModelInfo:
             for column in model.table.columns
         ),
         image_shape=(image.height, image.width, image.channels) if image.channels else None,
+    )
+
+
+def rejection(sent: pb.Rejection) -> results.Rejection:
+    return results.Rejection(
+        model=sent.model, version=sent.version, reason=sent.reason, message=sent.message
     )
 
 

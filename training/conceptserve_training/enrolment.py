@@ -21,6 +21,7 @@ from conceptserve.bundle.manifest import (
     EXEMPLARS_FILE,
     LOGITS,
     MODEL_FILE,
+    PROFILE_FILE,
     RELEVANCES,
     REPLAY_FILE,
 )
@@ -90,6 +91,8 @@ def enroll(
         onnx.save(_with_head(onnx.load(old.path / MODEL_FILE), head), draft.path / MODEL_FILE)
         draft.write_arrays(CENTROIDS_FILE, head._asdict())
         draft.write_arrays(REPLAY_FILE, _extended_replay(old, head))
+        if PROFILE_FILE in manifest.files:
+            draft.write_arrays(PROFILE_FILE, old.arrays(PROFILE_FILE))
         if had_exemplars:
             with zipfile.ZipFile(old.path / EXEMPLARS_FILE) as archive:
                 stored = {name: archive.read(name) for name in archive.namelist()}

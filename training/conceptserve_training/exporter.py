@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
+import torch
 
 from conceptserve.bundle.manifest import (
     ACTIVATIONS,
@@ -14,6 +15,7 @@ from conceptserve.bundle.manifest import (
     LOGITS,
     MODEL_FILE,
     PATCH_SIMILARITIES,
+    PROFILE_FILE,
     RELEVANCES,
     REPLAY_FILE,
     ImageSpec,
@@ -23,8 +25,10 @@ from conceptserve.bundle.manifest import (
     Provenance,
 )
 from conceptserve.bundle.reading import open_bundle
+from conceptserve.bundle.versions import read_pin
 from conceptserve.bundle.writing import draft_bundle
 from conceptserve.errors import BundleError
+from conceptserve.explain.drift import Profile
 from conceptserve.predictor import Predictor
 from conceptserve.runtime.sessions import Session, open_session
 from conceptserve_training import progress
@@ -39,6 +43,7 @@ from conceptserve_training.parity import BATCH_SIZES, check_parity
 from conceptserve_training.probe import probe_accuracy
 
 _REPLAYED = 3
+_PROFILED = 4096
 _LIBRARIES = ("conceptserve", "numpy", "onnx", "pillow", "timm", "torch", "torchvision")
 
 
@@ -52,9 +57,10 @@ def export_bundle(
     groundings = model.ground(feed)
     metrics = model.diagnose(feed) | checkpoint.baseline
     metrics |= {f"{split}_probe_accuracy": a for split, a in probe_accuracy(model, feed).items()}
+    random = np.random.default_rng(model.recipe.seed)
+    profile = Profile.of(_training_activations(model, feed))
 
     graph = ServedGraph(model.cpu())
-    random = np.random.default_rng(model.recipe.seed)
     held_out = val.inputs[random.integers(len(val), size=sum(BATCH_SIZES))]
     synthetic = _synthetic_inputs(spec, random)
     # Each concept's strongest example: for a prototype, the image that it was copied from, where
@@ -87,6 +93,7 @@ def export_bundle(
                 draft.write_exemplars(store.images)
         answers = {name: expected[name] for name in (LOGITS, ACTIVATIONS)}
         draft.write_arrays(REPLAY_FILE, {spec.tensor_name: replayed} | answers)
+        draft.write_arrays(PROFILE_FILE, profile._asdict())
         for file, arrays in model.attachments().items():
             draft.write_arrays(file, arrays)
         manifest = Manifest(
@@ -106,12 +113,24 @@ def export_bundle(
         )
         draft.write_manifest(manifest)
         Predictor(open_bundle(draft.path), "cpu", max_batch=1)  # as a server will load it
-        _warn_of_lost_changes(folder)
+        _warn_of_earlier_versions(folder)
         return draft.publish()
 
 
-def _warn_of_lost_changes(folder: Path) -> None:
+@torch.no_grad()
+def _training_activations(model: Family, feed: Feed) -> np.ndarray:
+    count = len(feed.dataset.splits["train"])
+    sample = np.sort(np.random.default_rng(model.recipe.seed).permutation(count)[:_PROFILED])
+    batches = (feed.take("train", indices) for indices in torch.from_numpy(sample).split(32))
+    return torch.cat([model.evidence(x).activations for x in batches]).cpu().numpy()
+
+
+def _warn_of_earlier_versions(folder: Path) -> None:
     with suppress(BundleError):  # there may be no earlier version
+        if pin := read_pin(folder):
+            progress.say(
+                f"Version {pin} stays the default until `conceptserve rollback {folder} --release`."
+            )
         latest = open_bundle(folder)
         if changes := latest.manifest.provenance.changes:
             progress.say(

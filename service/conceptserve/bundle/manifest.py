@@ -12,6 +12,7 @@ MODEL_FILE: Final = "model.onnx"
 REPLAY_FILE: Final = "replay.npz"
 EXEMPLARS_FILE: Final = "exemplars.zip"
 CENTROIDS_FILE: Final = "centroids.npz"
+PROFILE_FILE: Final = "profile.npz"
 
 # The graph's outputs, and the name of its one dynamic axis.
 LOGITS: Final = "logits"  # N × classes

@@ -1,8 +1,8 @@
-"""Finding bundles on disk and verifying them."""
+"""Opening a bundle and verifying it."""
 
 import hashlib
 import json
-import zipfile
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +17,8 @@ from conceptserve.bundle.manifest import (
     REPLAY_FILE,
     Manifest,
 )
-from conceptserve.errors import BundleError
+from conceptserve.bundle.versions import default_version, is_bundle, version_of
+from conceptserve.errors import BundleError, quoted
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Bundle:
     name: str
     version: int
     manifest: Manifest
+    sha256: str  # of manifest.json, and so of everything
 
     def replay(self) -> dict[str, np.ndarray]:
         """Stored inputs, and the outputs that PyTorch gave for them, by tensor name."""
@@ -37,39 +39,29 @@ class Bundle:
         with np.load(self.path / file, allow_pickle=False) as arrays:
             return dict(arrays)
 
-    def exemplar_image(self, member: str) -> bytes:
-        with zipfile.ZipFile(self.path / EXEMPLARS_FILE) as archive:
-            return archive.read(member)
 
-
-def version_folders(model: Path) -> list[Path]:
-    """The numbered folders under a model's folder, newest first."""
-    folders = [path for path in model.glob("*") if _version(path) and path.is_dir()]
-    return sorted(folders, key=_version, reverse=True)
-
-
-def candidates(path: Path) -> list[Path]:
-    """The bundles that `path` can stand for, best first: itself, or else its versions."""
-    return [path] if (path / MANIFEST_FILE).is_file() else version_folders(path)
-
-
-def open_bundle(path: Path, name: str | None = None) -> Bundle:
-    """Opens a bundle, or the newest version under a model's folder."""
-    found = candidates(path)
-    if not found:
+def open_bundle(path: Path) -> Bundle:
+    """Opens a bundle, or the default version under a model's folder."""
+    found = path if is_bundle(path) else default_version(path)
+    if found is None:
         raise BundleError(
             f"{path} is not a bundle: expected a folder with {MANIFEST_FILE}, "
             "such as exported/NAME/1, or the folder above it"
         )
-    path = found[0]
+    return open_version(found)
+
+
+def open_version(path: Path) -> Bundle:
     try:
-        manifest = _read_manifest(path / MANIFEST_FILE)
+        text = _inside(path, MANIFEST_FILE).read_bytes()
+        manifest = _parse_manifest(path, text)
         _verify_files(path, manifest)
     except OSError as error:
-        raise BundleError(
-            f"can't read {error.filename}: {error.strerror}; copy the whole bundle again"
+        name = Path(error.filename).name if error.filename else "a file"
+        raise BundleError.at(
+            path, "incomplete", f"can't read {name}: {error.strerror}; copy the whole bundle again"
         ) from error
-    return Bundle(path, name or manifest.name, _version(path.absolute()) or 1, manifest)
+    return Bundle(path, manifest.name, version_of(path), manifest, hashlib.sha256(text).hexdigest())
 
 
 def file_sha256(path: Path) -> str:
@@ -77,39 +69,51 @@ def file_sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _version(path: Path) -> int:
-    """The version that a folder's name states, or 0. It must fit the wire's uint32."""
-    name = path.name
-    return int(name) if name.isascii() and name.isdigit() and int(name) < 2**32 else 0
+def _inside(bundle: Path, name: str) -> Path:
+    """The schema keeps paths out of a file's name. This keeps links from leading elsewhere."""
+    file = Path(os.path.realpath(bundle / name, strict=True))
+    if not (file.is_relative_to(os.path.realpath(bundle)) and file.is_file()):
+        raise BundleError.at(
+            bundle,
+            "manifest",
+            f"{name} is not a file inside the bundle; if it is a link, copy the file itself",
+        )
+    return file
 
 
-def _read_manifest(path: Path) -> Manifest:
+def _parse_manifest(bundle: Path, text: bytes) -> Manifest:
     try:
-        document = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise BundleError(f"{path} is not valid JSON: {error}") from error
+        document = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        summary = f"{MANIFEST_FILE} is not valid JSON: {error}"
+        raise BundleError.at(bundle, "manifest", summary) from error
     found = document.get("format_version") if isinstance(document, dict) else None
     if found != FORMAT_VERSION:
-        raise BundleError(
-            f"{path} has format_version {found}, and this release reads {FORMAT_VERSION}; "
-            "upgrade conceptserve, or export the model again"
+        raise BundleError.at(
+            bundle,
+            "format",
+            f"its format_version is {quoted(found)}, and this release reads {FORMAT_VERSION}; "
+            "upgrade conceptserve, or export the model again",
         )
     try:
         return Manifest.model_validate(document)
     except ValidationError as error:
         first = error.errors()[0]
-        field = ".".join(map(str, first["loc"])) or "manifest"
-        raise BundleError(f"{path} is invalid at {field}: {first['msg']}") from error
+        # A file's name may be a path, which the summary must not repeat.
+        where = first["loc"][:1] if first["loc"][:1] == ("files",) else first["loc"]
+        field = ".".join(map(str, where)) or "its top level"
+        summary = f"{MANIFEST_FILE} is invalid at {field}: {first['msg']}"
+        raise BundleError.at(bundle, "manifest", summary) from error
 
 
-def _verify_files(path: Path, manifest: Manifest) -> None:
+def _verify_files(bundle: Path, manifest: Manifest) -> None:
     needed = {MODEL_FILE, REPLAY_FILE}
     if any(exemplar.image for concept in manifest.concepts for exemplar in concept.exemplars):
         needed.add(EXEMPLARS_FILE)
     if unlisted := needed - manifest.files.keys():
-        raise BundleError(f"{path / MANIFEST_FILE} has no checksum for {min(unlisted)}")
+        summary = f"{MANIFEST_FILE} has no checksum for {min(unlisted)}"
+        raise BundleError.at(bundle, "manifest", summary)
     for name, expected in manifest.files.items():
-        if file_sha256(path / name) != expected:
-            raise BundleError(
-                f"{path / name} doesn't match its SHA-256 in the manifest; copy the bundle again"
-            )
+        if file_sha256(_inside(bundle, name)) != expected:
+            summary = f"{name} doesn't match its SHA-256 in the manifest; copy the bundle again"
+            raise BundleError.at(bundle, "checksum", summary)

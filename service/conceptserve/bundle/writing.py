@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from conceptserve.bundle.manifest import EXEMPLARS_FILE, MANIFEST_FILE, Manifest
-from conceptserve.bundle.reading import file_sha256, version_folders
+from conceptserve.bundle.reading import file_sha256
+from conceptserve.bundle.versions import version_folders
 
 
 class Draft:

@@ -11,6 +11,8 @@ from conceptserve.cli.evaluate import evaluate
 from conceptserve.cli.predict import predict
 from conceptserve.cli.serve import serve
 from conceptserve.cli.training import enroll, export, train
+from conceptserve.cli.verify import verify
+from conceptserve.cli.versions import models, rollback
 from conceptserve.errors import ConceptServeError
 
 app = typer.Typer(
@@ -20,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo, train, export, enroll, evaluate, serve, predict):
+for command in (demo, train, export, enroll, evaluate, serve, predict, models, rollback, verify):
     app.command()(command)
 
 

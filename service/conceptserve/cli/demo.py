@@ -33,7 +33,8 @@ def demo_directory() -> Path:
 
 
 async def _run(console: Console) -> None:
-    from conceptserve.server.lifecycle import Settings, running
+    from conceptserve.server.lifecycle import running
+    from conceptserve.server.settings import Settings
 
     directory = demo_directory()
     settings = Settings(directory=directory, only=tuple(_MODELS))

@@ -12,8 +12,9 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
+from conceptserve.cli import remote
+from conceptserve.cli.arguments import holds_rows, read_inputs
 from conceptserve.cli.bars import show_prediction
-from conceptserve.client import DEFAULT_ADDRESS, Client
 from conceptserve.errors import ConceptServeError, InvalidInputError, quoted
 from conceptserve.local import load
 from conceptserve.results import Concept, Prediction
@@ -27,9 +28,7 @@ def predict(
     inputs: Annotated[
         list[str], typer.Argument(help="Image files, CSV or JSON files of rows, or a JSON row.")
     ],
-    server: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help=f"[default: {DEFAULT_ADDRESS}]")
-    ] = None,
+    server: remote.Server = None,
     version: Annotated[
         int, typer.Option(min=0, max=2**32 - 1, help="On the server; 0 is its default.")
     ] = 0,
@@ -40,6 +39,11 @@ def predict(
         Path | None, typer.Option(help='Save a "this looks like that" picture of one image.')
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="One JSON object a line.")] = False,
+    token_file: remote.TokenFile = None,
+    tls: remote.UseTls = False,
+    tls_ca: remote.TlsCa = None,
+    tls_cert: remote.TlsCert = None,
+    tls_key: remote.TlsKey = None,
 ) -> None:
     """Classify inputs and show why, through a server or straight from a bundle.
 
@@ -50,7 +54,7 @@ def predict(
     """
     if picture and len(inputs) > 1:
         raise InvalidInputError(f"--picture: got {len(inputs)} inputs; expected one image")
-    if picture and _holds_rows(inputs[0]):
+    if picture and holds_rows(inputs[0]):
         raise InvalidInputError(f"--picture: got {quoted(inputs[0])}; expected an image")
     options = Options(top_k=top_k, label=label, against=against)
     console = Console(highlight=False, soft_wrap=True)
@@ -62,7 +66,9 @@ def predict(
             local = load(Path(model, str(version)) if version else model)
             predict_batch, get_concept = partial(local.predict_batch, **options), local.get_concept
         else:
-            client = stack.enter_context(Client(server or DEFAULT_ADDRESS))
+            client = stack.enter_context(
+                remote.connect(server, token_file, tls, tls_ca, tls_cert, tls_key)
+            )
             # Pinned, so that every reply and exemplar comes from one version.
             version = client.get_model(model, version=version).version
             predict_batch = partial(client.predict_batch, model, version=version, **options)
@@ -81,16 +87,16 @@ def predict(
 def _is_path(model: str) -> bool:
     """A bare name is a served model's, unless a bundle of that name lies here."""
     from conceptserve.bundle.manifest import MANIFEST_FILE
-    from conceptserve.bundle.reading import candidates
+    from conceptserve.bundle.versions import version_folders
 
-    bundles = (folder for folder in candidates(Path(model)) if (folder / MANIFEST_FILE).is_file())
-    return Path(model).name != model or any(bundles)
+    folders = [Path(model), *version_folders(Path(model))]
+    return Path(model).name != model or any((f / MANIFEST_FILE).is_file() for f in folders)
 
 
 def _outcomes(
     argument: str, predict_batch: Callable[[list[Input]], list[Outcome]]
 ) -> Iterator[tuple[str, Outcome]]:
-    pending = _read(argument)
+    pending = read_inputs(argument)
     while True:
         batch: list[tuple[str, Input]] = []
         unreadable = None
@@ -106,47 +112,6 @@ def _outcomes(
             yield argument, unreadable
         if len(batch) < _ROWS_PER_CALL:
             return
-
-
-def _holds_rows(argument: str) -> bool:
-    from conceptserve.inputs import tables
-
-    suffix = Path(argument).suffix.lower()
-    return argument.lstrip().startswith("{") or suffix == ".json" or suffix in tables.SUFFIXES
-
-
-def _read(argument: str) -> Iterator[tuple[str, Input]]:
-    """The inputs that an argument stands for, each with a name for the report."""
-    from conceptserve.inputs import tables
-
-    path = Path(argument)
-    if argument.lstrip().startswith("{"):
-        yield "row", _parse_json(argument)[0]
-    elif not path.is_file():
-        raise InvalidInputError(
-            "no such file; expected an image, a CSV or JSON file, or a JSON row"
-        )
-    elif path.suffix.lower() == ".json":
-        for number, row in enumerate(_parse_json(path.read_bytes()), start=1):
-            yield f"{argument}, row {number}", row
-    elif path.suffix.lower() in tables.SUFFIXES:
-        for line, cells in tables.read_rows(path):
-            yield f"{argument}, line {line}", cells
-    else:
-        yield argument, path
-
-
-def _parse_json(text: str | bytes) -> list[dict[str, object]]:
-    try:
-        parsed = json.loads(text)
-    except ValueError as error:
-        raise InvalidInputError(f"not valid JSON: {error}") from error
-    rows = parsed if isinstance(parsed, list) else [parsed]
-    if not rows or not all(isinstance(row, dict) for row in rows):
-        raise InvalidInputError(
-            f"got {quoted(parsed)}; expected an object by column name, or a list"
-        )
-    return rows
 
 
 def _report(console: Console, source: str, outcome: Outcome, as_json: bool) -> None:

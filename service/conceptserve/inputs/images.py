@@ -1,7 +1,8 @@
 """Image files to the pixels that a viewer shows, at a model's size."""
 
 import io
-from contextlib import suppress
+import threading
+from contextlib import ExitStack, suppress
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
@@ -17,6 +18,9 @@ SUFFIXES = frozenset(
     | {".ppm", ".pgm", ".pbm", ".pnm"}
 )
 _EXPECTED = "expected a JPEG, PNG, WebP, AVIF, GIF, BMP, TIFF or PNM file"
+# A small file can unpack to a gigabyte, so only a few large images are unpacked at once.
+_LARGE_PIXELS = 16_000_000
+_large_decodes = threading.BoundedSemaphore(2)
 
 
 def decode_image(data: bytes, spec: ImageSpec) -> tuple[np.ndarray, tuple[int, int]]:
@@ -46,7 +50,7 @@ def open_upright(data: bytes, at_least: int) -> tuple[Image.Image, tuple[int, in
     A large JPEG is decoded at reduced scale, with both sides still `at_least` pixels long.
     """
     try:
-        with Image.open(io.BytesIO(data), formats=FORMATS) as image:
+        with Image.open(io.BytesIO(data), formats=FORMATS) as image, ExitStack() as turn:
             width, height = image.size
             if width * height > MAX_PIXELS:
                 raise Image.DecompressionBombError
@@ -56,6 +60,8 @@ def open_upright(data: bytes, at_least: int) -> tuple[Image.Image, tuple[int, in
                     "expected 8 or 16 unsigned bits a channel"
                 )
             reduced = image.draft(None, (at_least, at_least)) is not None
+            if image.width * image.height > _LARGE_PIXELS:
+                turn.enter_context(_large_decodes)
             turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
             upright = _as_shown(ImageOps.exif_transpose(image))
     except InvalidInputError:

@@ -4,10 +4,13 @@ import asyncio
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from time import monotonic
 from typing import Generic, TypeVar
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
+
+_CLOSE_SECONDS = 5  # a stalled run must not hold up the exit
 
 
 class Batcher(Generic[Job, Result]):
@@ -23,7 +26,8 @@ class Batcher(Generic[Job, Result]):
         self, process: Callable[[list[Job]], Sequence[Result]], max_batch: int, name: str
     ) -> None:
         self._process = process
-        self._max_batch = max_batch
+        self.max_batch = max_batch
+        self.busy_since: float | None = None  # when the batch that is running began
         self._loop = asyncio.get_running_loop()
         self._waiting: deque[tuple[Job, asyncio.Future[Result]]] = deque()
         self._changed = threading.Condition()
@@ -47,19 +51,22 @@ class Batcher(Generic[Job, Result]):
         with self._changed:
             self._closed = True
             self._changed.notify()
-        await asyncio.to_thread(self._thread.join)
+        await asyncio.to_thread(self._thread.join, _CLOSE_SECONDS)
 
     def _work(self) -> None:
         while batch := self._next_batch():
             jobs, futures = zip(*batch, strict=True)
+            self.busy_since = monotonic()
             # One wake-up of the loop for the whole batch.
             self._loop.call_soon_threadsafe(_deliver, futures, self._run(list(jobs)))
+            self.busy_since = None
+            del batch, jobs, futures  # or they would keep a replaced model in memory
 
     def _next_batch(self) -> list[tuple[Job, asyncio.Future[Result]]]:
         """Blocks until there is work. Empty once closed and drained."""
         batch: list[tuple[Job, asyncio.Future[Result]]] = []
         with self._changed:
-            while len(batch) < self._max_batch:
+            while len(batch) < self.max_batch:
                 if self._waiting:
                     job, future = self._waiting.popleft()
                     if not future.cancelled():  # read off the loop: at worst a job runs in vain

@@ -1,132 +1,125 @@
 """The five calls, with no transport: messages in, and messages or ConceptServeErrors out."""
 
 import asyncio
-import logging
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from time import perf_counter
 
+from conceptserve.decisions.records import decision
+from conceptserve.decisions.writing import DecisionLog
 from conceptserve.descriptions import describe_concept, describe_model, summarise_model
-from conceptserve.errors import (
-    ConceptServeError,
-    InvalidInputError,
-    NotFoundError,
-    UnavailableError,
-    listed,
-    quoted,
-)
-from conceptserve.predictor import Predictor
-from conceptserve.runtime.devices import usable_cores
-from conceptserve.server.metrics import UNKNOWN_MODEL, Metrics
-from conceptserve.server.pipeline import Pipeline
+from conceptserve.errors import InvalidInputError, LimitError, OverloadedError
+from conceptserve.server.calls import Call, public_error
+from conceptserve.server.catalog import Catalog
+from conceptserve.server.metrics import Metrics
+from conceptserve.server.pipeline import Answer, Order, Outcome
+from conceptserve.server.settings import MAX_BATCH_INPUTS, MAX_REPLY_BYTES, MB
+from conceptserve.server.shelving import Shelf
 from conceptserve.v1 import prediction_pb2 as pb
-
-MAX_BATCH_INPUTS = 4096
-
-log = logging.getLogger(__name__)
 
 
 class Core:
-    """Lives on the event loop. Unready until `serve` gives it models."""
+    """Lives on the event loop."""
 
-    def __init__(self, metrics: Metrics) -> None:
-        self._metrics = metrics
-        self._decoders = ThreadPoolExecutor(usable_cores(), "decode")
-        self._pipelines: dict[str, Pipeline] = {}
+    def __init__(self, catalog: Catalog, metrics: Metrics, decisions: DecisionLog | None) -> None:
+        self._catalog, self._metrics, self._decisions = catalog, metrics, decisions
 
-    def serve(self, predictors: Sequence[Predictor]) -> None:
-        self._pipelines = {
-            predictor.bundle.name: Pipeline(predictor, self._decoders, self._metrics)
-            for predictor in predictors
-        }
+    async def predict(self, request: pb.PredictRequest, call: Call) -> pb.PredictResponse:
+        pipeline = self._catalog.pipeline(request.model, call)
+        with pipeline.admission.admitted(call, 1):
+            order = await self._order(request, call)
+            outcome = await pipeline.predict(order, request.input)
+        if not isinstance(outcome, Answer):
+            try:
+                raise outcome
+            finally:
+                del outcome  # or it and this frame would keep each other, and the input, alive
+        _check_reply(outcome.reply.ByteSize())
+        if self._decisions:
+            self._record(order, request.options, {None: outcome})
+        return outcome.reply
 
-    async def close(self) -> None:
-        """Call once no requests remain."""
-        for pipeline in self._pipelines.values():
-            await pipeline.close()
-        self._decoders.shutdown(wait=False, cancel_futures=True)
-
-    async def predict(self, request: pb.PredictRequest) -> pb.PredictResponse:
-        with self._counted(request.model):
-            pipeline = self._find(request.model, request.version)
-            question = pipeline.predictor.explainer.question(request.options)
-            return await pipeline.predict(request.input, question, "input")
-
-    async def predict_batch(self, request: pb.PredictBatchRequest) -> pb.PredictBatchResponse:
-        with self._counted(request.model):
-            pipeline = self._find(request.model, request.version)
-            question = pipeline.predictor.explainer.question(request.options)
-            if len(request.inputs) > MAX_BATCH_INPUTS:
-                raise InvalidInputError(
-                    f"inputs: got {len(request.inputs)}; expected at most {MAX_BATCH_INPUTS} "
-                    "in one call"
-                )
-            reply = pb.PredictBatchResponse()
-            for outcome in await pipeline.predict_each(request.inputs, question):
-                if isinstance(outcome, BaseException):
-                    error = public_error(outcome)
-                    self._metrics.failed_batch_inputs.labels(request.model, error.code.name).inc()
-                    reply.results.add(error=pb.Error(code=error.code.value[0], message=str(error)))
-                else:
-                    reply.results.add(prediction=outcome)
-            return reply
-
-    async def list_models(self, request: pb.ListModelsRequest) -> pb.ListModelsResponse:
-        self._require_models()
-        predictors = (self._pipelines[name].predictor for name in sorted(self._pipelines))
-        return pb.ListModelsResponse(
-            models=[summarise_model(p.bundle, p.device) for p in predictors]
-        )
-
-    async def get_model(self, request: pb.GetModelRequest) -> pb.GetModelResponse:
-        predictor = self._find(request.model, request.version).predictor
-        return pb.GetModelResponse(model=describe_model(predictor.bundle, predictor.device))
-
-    async def get_concept(self, request: pb.GetConceptRequest) -> pb.GetConceptResponse:
-        bundle = self._find(request.model, request.version).predictor.bundle
-        return await asyncio.to_thread(describe_concept, bundle, request.concept_id)
-
-    def _require_models(self) -> None:
-        if not self._pipelines:
-            raise UnavailableError("the server is still loading its models")
-
-    def _find(self, name: str, version: int) -> Pipeline:
-        pipeline = self._pipelines.get(name)
-        if pipeline is None:
-            self._require_models()
-            kind = NotFoundError if name else InvalidInputError
-            raise kind(
-                f"model: got {quoted(name)}; expected one of {listed(self._pipelines, name)}"
+    async def predict_batch(
+        self, request: pb.PredictBatchRequest, call: Call
+    ) -> pb.PredictBatchResponse:
+        pipeline = self._catalog.pipeline(request.model, call)
+        call.inputs = count = len(request.inputs)
+        if count > MAX_BATCH_INPUTS:
+            raise InvalidInputError(
+                f"inputs: got {count}; expected at most {MAX_BATCH_INPUTS} in one call"
             )
-        served = pipeline.predictor.bundle.version
-        if version not in (0, served):
-            raise NotFoundError(f"version: got {version}; {name!r} is served at version {served}")
-        return pipeline
+        reply = pb.PredictBatchResponse(results=[pb.PredictResult()] * count)
+        answers: dict[int | None, Answer] = {}
+        size = 0
 
-    @contextmanager
-    def _counted(self, name: str) -> Iterator[None]:
-        model = name if name in self._pipelines else UNKNOWN_MODEL
-        code, start = "INTERNAL", perf_counter()
-        try:
-            yield
-            code = "OK"
-        except ConceptServeError as error:
-            code = error.code.name
-            raise
-        except asyncio.CancelledError:  # the client left, or its deadline passed
-            code = "CANCELLED"
-            raise
-        finally:
-            self._metrics.requests.labels(model, code).inc()
-            self._metrics.request_seconds.labels(model).observe(perf_counter() - start)
+        def receive(start: int, outcomes: list[Outcome]) -> None:
+            nonlocal size
+            ticket.finish(len(outcomes))
+            for index, outcome in enumerate(outcomes, start):
+                result = reply.results[index]
+                if isinstance(outcome, Answer):
+                    result.prediction.CopyFrom(outcome.reply)
+                    if self._decisions:
+                        answers[index] = outcome
+                elif isinstance(outcome, OverloadedError) or pipeline.device_lost:
+                    raise outcome  # no fault of the input's, so the whole call should be repeated
+                else:
+                    error = public_error(outcome, call)
+                    self._metrics.failed_batch_inputs.labels(call.model, error.code.name).inc()
+                    result.error.code, result.error.message = error.code.value[0], str(error)
+                size += result.ByteSize() + 5  # with its tag and length
+            # Refuse as soon as the end is clear, but allow for later replies being shorter.
+            expected = size * count // (count - ticket.remaining)
+            _check_reply(expected if expected > 1.5 * MAX_REPLY_BYTES else size)
+
+        with pipeline.admission.admitted(call, count) as ticket:
+            order = await self._order(request, call)
+            await pipeline.predict_each(order, request.inputs, receive)
+            if self._decisions:
+                await asyncio.to_thread(self._record, order, request.options, answers)
+        return reply
+
+    async def list_models(self, request: pb.ListModelsRequest, call: Call) -> pb.ListModelsResponse:
+        reply = pb.ListModelsResponse()
+        for _, shelf in sorted(self._catalog.shelves().items()):
+            summary = summarise_model(shelf.default.bundle, shelf.default.device)
+            reply.models.append(_with_versions(summary, shelf))
+        for rejection in self._catalog.rejections:
+            reply.rejections.add(**vars(rejection))
+        return reply
+
+    async def get_model(self, request: pb.GetModelRequest, call: Call) -> pb.GetModelResponse:
+        shelf = self._catalog.shelf(request.model, call)
+        predictor = await self._catalog.predictor(request.model, request.version, call)
+        model = describe_model(predictor.bundle, predictor.device)
+        return pb.GetModelResponse(model=_with_versions(model, shelf))
+
+    async def get_concept(self, request: pb.GetConceptRequest, call: Call) -> pb.GetConceptResponse:
+        predictor = await self._catalog.predictor(request.model, request.version, call)
+        return await asyncio.to_thread(describe_concept, predictor, request.concept_id)
+
+    async def _order(
+        self, request: pb.PredictRequest | pb.PredictBatchRequest, call: Call
+    ) -> Order:
+        predictor = await self._catalog.predictor(request.model, request.version, call)
+        return Order(call, predictor, predictor.explainer.question(request.options))
+
+    def _record(
+        self, order: Order, options: pb.ExplainOptions, answers: dict[int | None, Answer]
+    ) -> None:
+        assert self._decisions
+        model = order.predictor.bundle.sha256
+        for index in sorted(answers, key=lambda index: index or 0):
+            answer = answers[index]
+            self._decisions.add(decision(answer.reply, options, model, answer.input_sha256, index))
 
 
-def public_error(error: BaseException) -> ConceptServeError:
-    """What a client may be told. The details of a crash go only to the log."""
-    if not isinstance(error, ConceptServeError):
-        log.error("a request failed", exc_info=error)
-        return ConceptServeError("internal error; the server's log has the cause")
-    if error.code == ConceptServeError.code:
-        log.error("a request failed: %s", error)
-    return error
+def _with_versions(model: pb.Model, shelf: Shelf) -> pb.Model:
+    model.versions.extend(shelf.versions)
+    model.pinned_version = shelf.pin
+    return model
+
+
+def _check_reply(size: int) -> None:
+    if size > MAX_REPLY_BYTES:
+        raise LimitError(
+            f"the reply would be about {size / MB:.0f} MiB, over the limit of "
+            f"{MAX_REPLY_BYTES / MB:g}; send fewer inputs, lower top_k, or set omit_similarity_maps"
+        )

@@ -2,45 +2,70 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 import grpc
+from google.protobuf.message import DecodeError, Message
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from conceptserve.errors import ConceptServeError
-from conceptserve.server.core import Core, public_error
+from conceptserve import wire
+from conceptserve.errors import (
+    ConceptServeError,
+    InvalidInputError,
+    LimitError,
+    OverloadedError,
+    UnavailableError,
+)
+from conceptserve.server.calls import Call, public_error, recorded
+from conceptserve.server.core import Core
+from conceptserve.server.credentials import Credentials
+from conceptserve.server.intake import Intake
+from conceptserve.server.metrics import Metrics
+from conceptserve.server.settings import MB, Settings
 from conceptserve.v1 import prediction_pb2 as pb
-from conceptserve.v1.prediction_pb2_grpc import add_PredictionServiceServicer_to_server
-from conceptserve.wire import MAX_MESSAGE_BYTES
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["PredictionService"].full_name
 
-_FLUSH_SECONDS = 2  # for the last replies to reach their clients
-_OPTIONS = [
-    ("grpc.so_reuseport", 0),  # or a second server would silently take half of the calls
-    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-]
+_FLUSH_SECONDS = 10  # for the last replies to reach their clients
+
+Answerer = Callable[[Any, Call], Awaitable[Message]]
 
 
 class GrpcTransport:
     """Binds its port when it is created, on the event loop."""
 
-    def __init__(self, core: Core, host: str, port: int) -> None:
-        self._server = grpc.aio.server(options=_OPTIONS)
-        self._health = health.aio.HealthServicer()
-        self._servicer = _Servicer(core)
-        add_PredictionServiceServicer_to_server(self._servicer, self._server)
+    def __init__(
+        self, core: Core, settings: Settings, credentials: Credentials, metrics: Metrics
+    ) -> None:
+        self.active = 0  # calls accepted and not yet answered
+        self.accepting = True
+        self._settings, self._credentials, self._metrics = settings, credentials, metrics
+        # Requests that say they are large wait among themselves.
+        self._intake, self._large_intake = Intake(turns=8), Intake(turns=2)
+        self._server = grpc.aio.server(options=_options(settings))
+        self._health = _Health()
+        methods: dict[str, tuple[type[Message], Answerer]] = {
+            "Predict": (pb.PredictRequest, core.predict),
+            "PredictBatch": (pb.PredictBatchRequest, core.predict_batch),
+            "ListModels": (pb.ListModelsRequest, core.list_models),
+            "GetModel": (pb.GetModelRequest, core.get_model),
+            "GetConcept": (pb.GetConceptRequest, core.get_concept),
+        }
+        # On the wire these are unary calls. As streams, they reach us before their message is
+        # read, so that we choose when to read it, and whether to.
+        handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+            name: grpc.stream_unary_rpc_method_handler(partial(self._handle, name, *method))
+            for name, method in methods.items()
+        }
+        self._server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)]
+        )
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         services = [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(services, self._server)
-        host = f"[{host}]" if ":" in host else host
-        try:
-            self.address = f"{host}:{self._server.add_insecure_port(f'{host}:{port}')}"
-        except RuntimeError as error:
-            raise ConceptServeError(
-                f"can't listen on {host}:{port}; is it in use? Choose another with --grpc-port"
-            ) from error
+        self.address = self._bind(credentials.for_grpc())
 
     async def start(self) -> None:
         await self.set_ready(False)  # the health service starts as SERVING
@@ -51,35 +76,103 @@ class GrpcTransport:
         for service in ("", SERVICE_NAME):
             await self._health.set(service, statuses.SERVING if ready else statuses.NOT_SERVING)
 
-    async def stop(self, grace: float) -> None:
-        """Refuses new calls, and gives those accepted `grace` seconds to finish."""
-        stopping = asyncio.create_task(self._server.stop(grace))
-        # A health Watch never ends by itself, and would hold that for the whole grace.
-        while self._servicer.active and not stopping.done():
-            await asyncio.sleep(0.05)
-        await asyncio.gather(self._server.stop(_FLUSH_SECONDS), stopping)
+    async def stop(self) -> None:
+        """Closes the port, and cancels any calls that remain after a while."""
+        self._health.end_watches()
+        await self._server.stop(0 if self.active else _FLUSH_SECONDS)
+
+    def _bind(self, tls: grpc.ServerCredentials | None) -> str:
+        host, port = self._settings.host, self._settings.grpc_port
+        host = f"[{host}]" if ":" in host else host
+        try:
+            if tls:
+                return f"{host}:{self._server.add_secure_port(f'{host}:{port}', tls)}"
+            return f"{host}:{self._server.add_insecure_port(f'{host}:{port}')}"
+        except RuntimeError as error:
+            raise ConceptServeError(
+                f"can't listen on {host}:{port}; is it in use? Choose another with --grpc-port"
+            ) from error
+
+    async def _handle(
+        self, method: str, kind: type[Message], answer: Answerer, _: object, context: Any
+    ) -> bytes:
+        headers = dict(context.invocation_metadata())
+        call = Call(method, headers.get(wire.REQUEST_ID, ""), context.time_remaining())
+        trailers = [(wire.REQUEST_ID, call.id)]
+        self.active += 1
+        try:
+            with recorded(call, self._metrics):
+                if not self.accepting:
+                    raise UnavailableError("the server is stopping")
+                self._credentials.authorise(headers.get(wire.AUTHORIZATION, ""))
+                announced = headers.get(wire.REQUEST_BYTES, "")
+                reply = await answer(await self._receive(kind, call, announced, context), call)
+                context.set_trailing_metadata(trailers)
+                return reply.SerializeToString()
+        except Exception as error:  # gRPC would send the client its text
+            code, message, hint = _status(public_error(error, call))
+        finally:
+            self.active -= 1
+        # Out here, so that gRPC doesn't keep the error, and through it the request.
+        await context.abort(code, message, [*trailers, *hint])
+        raise AssertionError("abort raises")
+
+    async def _receive(self, kind: type[Message], call: Call, announced: str, context: Any) -> Any:
+        limit = self._settings.max_request_mb
+        size = int(announced[:18]) if announced.isdecimal() else 0
+        if size > limit * MB:
+            raise LimitError(
+                f"the request is {size / MB:.1f} MiB, over the limit of {limit}; send fewer or "
+                "smaller inputs, or raise the server's --max-request-mb"
+            )
+        body = await (self._large_intake if size > MB else self._intake).receive(context.read)
+        if not isinstance(body, bytes):  # gRPC has already said so, if it was too large
+            raise LimitError(f"got no request; expected one of at most {limit} MiB")
+        call.size = len(body)
+        try:
+            return kind.FromString(body)
+        except DecodeError:
+            raise InvalidInputError(f"got bytes that are not a {kind.__name__}") from None
 
 
-class _Servicer:
-    def __init__(self, core: Core) -> None:
-        self.active = 0
-        self.Predict = self._handler(core.predict)
-        self.PredictBatch = self._handler(core.predict_batch)
-        self.ListModels = self._handler(core.list_models)
-        self.GetModel = self._handler(core.get_model)
-        self.GetConcept = self._handler(core.get_concept)
+class _Health(health.aio.HealthServicer):
+    """A Watch never ends by itself, and would hold up the server's exit."""
 
-    def _handler(
-        self, call: Callable[[Any], Awaitable[object]]
-    ) -> Callable[..., Awaitable[object]]:
-        async def handle(request: object, context: "grpc.aio.ServicerContext[Any, Any]") -> object:
-            self.active += 1
-            try:
-                return await call(request)
-            except Exception as error:  # gRPC would send the client its text
-                public = public_error(error)
-                return await context.abort(public.code, str(public))
-            finally:
-                self.active -= 1
+    def __init__(self) -> None:
+        super().__init__()
+        self._ended = asyncio.Event()
 
-        return handle
+    def end_watches(self) -> None:
+        self._ended.set()
+
+    async def Watch(self, request: Any, context: Any) -> None:  # noqa: N802
+        waits = (super().Watch(request, context), self._ended.wait())
+        tasks = [asyncio.ensure_future(wait) for wait in waits]
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+
+def _status(error: ConceptServeError) -> tuple[grpc.StatusCode, str, list[tuple[str, str]]]:
+    hint = []
+    if error.code == grpc.StatusCode.RESOURCE_EXHAUSTED:
+        after = round(1000 * error.retry_after) if isinstance(error, OverloadedError) else -1
+        hint = [(wire.RETRY_AFTER_MS, str(after))]
+    return error.code, str(error), hint
+
+
+def _options(settings: Settings) -> list[tuple[str, int]]:
+    options = [
+        ("grpc.so_reuseport", 0),  # or a second server would silently take half of the calls
+        ("grpc.max_receive_message_length", settings.max_request_mb * MB),
+        # Probing widens every stream's window to megabytes, which unread requests then fill.
+        ("grpc.http2.bdp_probe", 0),
+        # Past these, gRPC cancels a burst's calls before we can refuse them with a hint.
+        ("grpc.server.max_pending_requests", 8192),
+        ("grpc.server.max_pending_requests_hard_limit", 16384),
+    ]
+    if seconds := settings.max_connection_seconds:
+        options.append(("grpc.max_connection_age_ms", 1000 * seconds))
+    return options

@@ -1,36 +1,31 @@
 """Starting and stopping a server."""
 
 import asyncio
+import gc
+import ipaddress
 import logging
+import os
 import signal
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 
-from conceptserve.predictor import Predictor
-from conceptserve.runtime.devices import Device, DeviceChoice, on_device
+from conceptserve.decisions.writing import DecisionLog
+from conceptserve.errors import ConceptServeError
+from conceptserve.server.catalog import Catalog
 from conceptserve.server.core import Core
+from conceptserve.server.credentials import Credentials
+from conceptserve.server.directory import find_models
+from conceptserve.server.gauges import StateCollector
 from conceptserve.server.grpc_transport import GrpcTransport
+from conceptserve.server.health import Health
 from conceptserve.server.metrics import Metrics
 from conceptserve.server.monitoring import MonitoringServer
-from conceptserve.server.repository import find_models, load_models
+from conceptserve.server.settings import Settings
 
-_GRACE_SECONDS = 20  # within Kubernetes' default of 30
+_CREDENTIALS_SECONDS = 1
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    directory: Path
-    host: str = "127.0.0.1"
-    grpc_port: int = 0  # 0 takes any free port
-    metrics_port: int = 0
-    device: DeviceChoice = "auto"
-    max_batch: int | None = None
-    threads: int | None = None
-    only: tuple[str, ...] = ()  # if given, other models in the directory are left alone
 
 
 @dataclass(frozen=True)
@@ -40,49 +35,95 @@ class Addresses:
 
 
 @asynccontextmanager
-async def running(settings: Settings) -> AsyncIterator[Addresses]:
+async def running(settings: Settings, metrics: Metrics | None = None) -> AsyncIterator[Addresses]:
     """A ready server. On leaving, it turns unready and finishes the calls that it has accepted.
 
     The ports are bound first, so that a clash shows at once and probes answer while models load.
     """
-    models = find_models(settings.directory)
-    if settings.only:
-        models = {name: models[name] for name in models if name in settings.only}
-
-    def load(device: Device) -> list[Predictor]:
-        return load_models(
-            models, lambda bundle: Predictor(bundle, device, settings.max_batch, settings.threads)
-        )
+    find_models(settings.directory)
+    metrics = metrics or Metrics()
+    credentials = Credentials(settings)
+    _warn_if_open(settings)
+    catalog = Catalog(settings, metrics)
+    health = Health(catalog, settings.stall_seconds)
+    metrics.registry.register(StateCollector(catalog, health))
 
     async with AsyncExitStack() as stack:
-        metrics = Metrics()
-        monitoring = MonitoringServer(metrics.registry, settings.host, settings.metrics_port)
+
+        def in_background(work: Coroutine[None, None, None]) -> None:
+            stack.callback(asyncio.create_task(work).cancel)
+
+        monitoring = MonitoringServer(
+            metrics.registry, health, settings.host, settings.metrics_port
+        )
         stack.callback(monitoring.stop)
-        core = Core(metrics)
-        stack.push_async_callback(core.close)
-        transport = GrpcTransport(core, settings.host, settings.grpc_port)
+        decisions = None
+        if settings.decision_log:
+            decisions = DecisionLog(settings.decision_log, metrics.count_decisions)
+            stack.push_async_callback(asyncio.to_thread, decisions.close)
+        stack.push_async_callback(catalog.close)
+        transport = GrpcTransport(Core(catalog, metrics, decisions), settings, credentials, metrics)
         await transport.start()
-        stack.push_async_callback(transport.stop, _GRACE_SECONDS)
+        stack.push_async_callback(transport.stop)
+        in_background(health.watch(transport.set_ready))
+        in_background(_follow(credentials))
 
-        async def set_ready(ready: bool) -> None:
-            await transport.set_ready(ready)
-            monitoring.ready = ready
-
-        predictors = await asyncio.to_thread(on_device, settings.device, load)
-        core.serve(predictors)
-        for predictor in predictors:
-            bundle = predictor.bundle
-            log.info("serving %s version %d on %s", bundle.name, bundle.version, predictor.device)
-        await set_ready(True)
-        stack.push_async_callback(set_ready, False)
+        await catalog.load()
+        in_background(catalog.watch())
+        health.serving = True
+        await transport.set_ready(True)
+        stack.push_async_callback(_drain, transport, health, settings.drain_seconds)
         log.info("ready: gRPC at %s, metrics at %s/metrics", transport.address, monitoring.url)
         yield Addresses(transport.address, monitoring.url)
 
 
-async def serve_until_signalled(settings: Settings) -> None:
+async def serve_until_signalled(settings: Settings, metrics: Metrics) -> None:
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):  # Windows has no loop.add_signal_handler
-        signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop.set))
-    async with running(settings):
+    numbers = (signal.SIGINT, signal.SIGTERM)
+
+    def on_signal(*_: object) -> None:
+        loop.call_soon_threadsafe(stop.set)
+        # A second Ctrl-C means now. A second SIGTERM may be only a supervisor passing it on.
+        signal.signal(signal.SIGINT, lambda *_: os._exit(130))
+
+    for number in numbers:  # Windows has no loop.add_signal_handler
+        signal.signal(number, on_signal)
+    gc.freeze()  # the imported modules, which would make each full collection a long pause
+    async with running(settings, metrics):
         await stop.wait()
         log.info("stopping")
+    log.info("stopped")
+
+
+async def _drain(transport: GrpcTransport, health: Health, seconds: float) -> None:
+    health.serving = False
+    await transport.set_ready(False)
+    await asyncio.sleep(seconds)  # for load balancers to notice
+    transport.accepting = False
+    # A lost device fails its calls by itself, but a stalled run would hold them for ever.
+    while transport.active and not health.stall():
+        await asyncio.sleep(0.01)
+    if transport.active:
+        raise ConceptServeError(f"gave up on {transport.active} calls, since {health.stall()}")
+
+
+async def _follow(credentials: Credentials) -> None:
+    while True:
+        await asyncio.sleep(_CREDENTIALS_SECONDS)
+        await asyncio.to_thread(credentials.refresh)
+
+
+def _warn_if_open(settings: Settings) -> None:
+    loopback = settings.host == "localhost"
+    with suppress(ValueError):
+        loopback = ipaddress.ip_address(settings.host).is_loopback
+    if loopback:
+        return
+    if not (settings.token_file or settings.tls_client_ca):
+        log.warning(
+            "anyone who can reach %s may predict and read the exemplars, which are training data; "
+            "set --token-file or --tls-client-ca",
+            settings.host,
+        )
+    elif not settings.tls_cert:
+        log.warning("tokens will cross the network unencrypted; set --tls-cert and --tls-key")

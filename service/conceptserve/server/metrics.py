@@ -1,10 +1,8 @@
-"""Prometheus metrics. Every label value comes from a bundle, never from a client."""
+"""Prometheus counters and histograms. Every label comes from a bundle, never from a client."""
 
-from collections.abc import Callable
+from functools import cache, partial
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
-
-from conceptserve.predictor import Predictor
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 
 # Stands for every name that isn't being served. `train` allows no name that starts like it.
 UNKNOWN_MODEL = "_unknown"
@@ -53,12 +51,6 @@ class Metrics:
             buckets=[2**power for power in range(9)],
             registry=registry,
         )
-        self.queue_depth = Gauge(
-            "conceptserve_queue_depth",
-            "Decoded inputs waiting for the model.",
-            ["model"],
-            registry=registry,
-        )
         self.predictions = Counter(
             "conceptserve_predictions_total",
             "Predictions, by predicted class.",
@@ -71,29 +63,51 @@ class Metrics:
             ["model"],
             registry=registry,
         )
-        self.model_info = Gauge(
-            "conceptserve_model_info",
-            "1 for each model version being served.",
-            ["model", "version", "family", "device"],
+        self.refusals = Counter(
+            "conceptserve_refusals_total",
+            "Work refused for overload, by the bound that it met.",
+            ["model", "reason"],
             registry=registry,
         )
+        self.loads = Counter(
+            "conceptserve_loads_total",
+            "Versions loaded or rejected.",
+            ["model", "outcome"],
+            registry=registry,
+        )
+        self.lost_log_lines = Counter(
+            "conceptserve_lost_log_lines_total",
+            "Log lines dropped because stderr wasn't being read fast enough.",
+            registry=registry,
+        )
+        self._decisions = Counter(
+            "conceptserve_decision_log_records_total",
+            "Decisions written to the decision log, or lost.",
+            ["outcome"],
+            registry=registry,
+        )
+
+    def count_decisions(self, outcome: str, count: int) -> None:
+        self._decisions.labels(outcome).inc(count)
+
+    def forget(self, model: str) -> None:
+        """Drops the series of a model that has left."""
+        for metric in (
+            *(self.requests, self.request_seconds, self.failed_batch_inputs, self.stage_seconds),
+            *(self.batch_size, self.predictions, self.sum_failures, self.refusals, self.loads),
+        ):
+            metric.remove_by_labels({"model": model})
 
 
 class ModelMetrics:
     """One model's series, looked up once and present from the start."""
 
-    def __init__(self, metrics: Metrics, predictor: Predictor, depth: Callable[[], int]) -> None:
-        bundle, name = predictor.bundle, predictor.bundle.name
+    def __init__(self, metrics: Metrics, name: str) -> None:
         self.decode, self.queue, self.compute, self.explain = (
             metrics.stage_seconds.labels(name, stage)
             for stage in ("decode", "queue", "compute", "explain")
         )
         self.batch_size = metrics.batch_size.labels(name)
         self.sum_failures = metrics.sum_failures.labels(name)
-        self.predictions = {
-            label: metrics.predictions.labels(name, label) for label in bundle.manifest.classes
-        }
+        self.predictions = cache(partial(metrics.predictions.labels, name))  # by class
         metrics.requests.labels(name, "OK")
-        metrics.queue_depth.labels(name).set_function(depth)
-        family = bundle.manifest.family
-        metrics.model_info.labels(name, bundle.version, family, predictor.device).set(1)

@@ -10,13 +10,14 @@ from prometheus_client import CollectorRegistry, make_wsgi_app
 from prometheus_client.exposition import ThreadingWSGIServer
 
 from conceptserve.errors import ConceptServeError
+from conceptserve.server.health import Health
 
 
 class MonitoringServer:
     """Answers on threads of its own from the moment it is created, however busy the loop is."""
 
-    def __init__(self, registry: CollectorRegistry, host: str, port: int) -> None:
-        self.ready = False
+    def __init__(self, registry: CollectorRegistry, health: Health, host: str, port: int) -> None:
+        self._health = health
         self._metrics = make_wsgi_app(registry)
         ipv6 = ":" in host
         try:
@@ -39,7 +40,9 @@ class MonitoringServer:
         if path == "/metrics":
             body: Iterable[bytes] = self._metrics(environ, start_response)
             return body
-        if path == "/healthz" or (path == "/readyz" and self.ready):
+        if path == "/healthz" and (fault := self._health.fault()):
+            status, text = "503 Service Unavailable", f"{fault}\n".encode()
+        elif path == "/healthz" or (path == "/readyz" and self._health.ready()):
             status, text = "200 OK", b"ok\n"
         elif path == "/readyz":
             status, text = "503 Service Unavailable", b"not ready\n"

@@ -1,105 +1,219 @@
 """One model's request path: decode, queue, compute, explain."""
 
 import asyncio
-from collections.abc import Sequence
-from concurrent.futures import Executor
+import logging
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
-from time import perf_counter
+from time import monotonic
 
-from conceptserve.errors import InvalidInputError, SumMismatchError
+from conceptserve.bundle.manifest import ACTIVATIONS
+from conceptserve.decisions.records import input_sha256
+from conceptserve.errors import ConceptServeError, SumMismatchError, UnavailableError
 from conceptserve.explain.replies import Question
 from conceptserve.inputs.decoding import Decoded
 from conceptserve.predictor import Predictor
 from conceptserve.runtime.batching import Batcher
+from conceptserve.runtime.devices import usable_cores
+from conceptserve.server.admission import Admission, Pace
+from conceptserve.server.calls import Call
 from conceptserve.server.metrics import Metrics, ModelMetrics
+from conceptserve.server.recent import RecentActivations
+from conceptserve.server.settings import Settings
 from conceptserve.v1 import prediction_pb2 as pb
 
-Outcome = pb.PredictResponse | BaseException
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    """What a call's inputs share. One Predictor does all of its work, whatever is swapped in."""
+
+    call: Call
+    predictor: Predictor
+    question: Question
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    reply: pb.PredictResponse
+    input_sha256: str  # empty unless decisions are logged
+
+
+Outcome = Answer | Exception
 
 
 @dataclass(frozen=True, slots=True)
 class _Job:
+    order: Order
     decoded: Decoded
-    question: Question
-    queued_at: float
+    input_sha256: str
+    waiting_since: float  # moved on by the time spent decoding
 
 
 class Pipeline:
-    """Decodes on a shared pool, then computes and explains on the model's own thread.
+    """Serves every version of one model, on threads that no other model uses.
 
-    Create it, and call its coroutines, on the event loop.
+    Create it, and call its methods, on the event loop.
     """
 
-    def __init__(self, predictor: Predictor, decoders: Executor, metrics: Metrics) -> None:
-        self.predictor = predictor
-        self._decoders = decoders
-        self._loop = asyncio.get_running_loop()
-        self._batcher = Batcher(self._answer, predictor.max_batch, f"model-{predictor.bundle.name}")
-        self._metrics = ModelMetrics(metrics, predictor, self._batcher.depth)
+    def __init__(self, default: Predictor, settings: Settings, metrics: Metrics) -> None:
+        name = default.bundle.name
+        self._cores = usable_cores()
+        self._hashes = settings.decision_log is not None
+        self._metrics = ModelMetrics(metrics, name)
+        self._decoders = ThreadPoolExecutor(self._cores, f"decode-{name}")
+        self._long_calls = asyncio.Lock()
+        self.batcher = Batcher(self._answer, default.max_batch, f"model-{name}")
+        self.admission = Admission(name, settings, self._cores, metrics)
+        self.device_lost = False
+        self.set_default(default)
 
-    async def predict(
-        self, message: pb.Input, question: Question, field: str
-    ) -> pb.PredictResponse:
-        if self.predictor.decoder.rows:
-            decoded = self._decode(message, field)  # one row costs less than a hop to a thread
-        else:
-            decoded = await self._loop.run_in_executor(self._decoders, self._decode, message, field)
-        (future,) = self._batcher.submit([_Job(decoded, question, perf_counter())])
-        outcome = await future
-        if isinstance(outcome, BaseException):
-            raise outcome
+    def set_default(self, predictor: Predictor) -> None:
+        manifest, batch = predictor.bundle.manifest, predictor.max_batch
+        self.batcher.max_batch = batch
+        self.admission.window = 2 * (batch if predictor.decoder.rows else max(batch, self._cores))
+        self.admission.compute = Pace(predictor.seconds_per_input)
+        for label in manifest.classes:
+            self._metrics.predictions(label)
+        names = [concept.name for concept in manifest.concepts]
+        recent = RecentActivations(predictor.profile, names) if predictor.profile else None
+        self.default, self._watched = predictor, (predictor, recent)
+
+    @property
+    def recent(self) -> RecentActivations | None:
+        return self._watched[1]
+
+    async def predict(self, order: Order, message: pb.Input) -> Outcome:
+        (outcome,) = await self._run(order, [("input", message)])
         return outcome
 
-    async def predict_each(self, messages: Sequence[pb.Input], question: Question) -> list[Outcome]:
-        if not self.predictor.decoder.rows:
-            # Images decode in parallel, and the model starts on the first that is ready.
-            calls = (self.predict(m, question, f"inputs[{i}]") for i, m in enumerate(messages))
-            return await asyncio.gather(*calls, return_exceptions=True)
-        rows = await self._loop.run_in_executor(self._decoders, self._decode_rows, messages)
-        now = perf_counter()
-        futures = self._batcher.submit(
-            [_Job(row, question, now) for row in rows if isinstance(row, Decoded)]
-        )
-        answers = iter(await asyncio.gather(*futures, return_exceptions=True))
-        return [next(answers) if isinstance(row, Decoded) else row for row in rows]
+    async def predict_each(
+        self,
+        order: Order,
+        messages: Sequence[pb.Input],
+        receive: Callable[[int, list[Outcome]], None],
+    ) -> None:
+        """Hands `receive` each run of outcomes with its first index. If it raises, work ends."""
+        window = self.admission.window
+        # Images decode in parallel, and the model starts on the first that is ready.
+        step = order.predictor.max_batch if order.predictor.decoder.rows else 1
+        starts = iter(range(0, len(messages), step))
+
+        async def feed() -> None:
+            for start in starts:
+                run = enumerate(messages[start : start + step], start)
+                receive(start, await self._run(order, [(f"inputs[{i}]", m) for i, m in run]))
+
+        async with self._long_calls if len(messages) > window else nullcontext():
+            count = -(-min(window, len(messages)) // step)
+            feeders = [asyncio.create_task(feed()) for _ in range(count)]
+            try:
+                await asyncio.gather(*feeders)
+            finally:
+                for feeder in feeders:
+                    feeder.cancel()
 
     async def close(self) -> None:
-        await self._batcher.close()
+        """Call once no requests remain."""
+        await self.batcher.close()
+        self._decoders.shutdown(wait=False, cancel_futures=True)
 
-    def _decode(self, message: pb.Input, field: str) -> Decoded:
-        start = perf_counter()
-        decoded = self.predictor.decoder.decode(message, field)
-        self._metrics.decode.observe(perf_counter() - start)
-        return decoded
+    async def _run(self, order: Order, inputs: list[tuple[str, pb.Input]]) -> list[Outcome]:
+        now = monotonic()
+        # One ordinary row costs less than a hop to a thread.
+        if order.predictor.decoder.rows and len(inputs) == 1 and order.call.size < 2**16:
+            jobs = self._decode(order, inputs, now)
+        else:
+            loop = asyncio.get_running_loop()
+            jobs = await loop.run_in_executor(self._decoders, self._decode, order, inputs, now)
+        futures = self.batcher.submit([job for job in jobs if isinstance(job, _Job)])
+        outcomes: list[Outcome] = []
+        try:
+            waiting = iter(futures)
+            for job in jobs:
+                try:
+                    outcomes.append(await next(waiting) if isinstance(job, _Job) else job)
+                except Exception as crash:
+                    outcomes.append(crash)
+        finally:
+            for future in futures:  # if the call was cancelled, so is what remains of it
+                future.cancel()
+        return outcomes
 
-    def _decode_rows(self, messages: Sequence[pb.Input]) -> list[Decoded | InvalidInputError]:
-        rows: list[Decoded | InvalidInputError] = []
-        for index, message in enumerate(messages):
+    def _decode(
+        self, order: Order, inputs: list[tuple[str, pb.Input]], arrived: float
+    ) -> list[_Job | Exception]:
+        jobs: list[_Job | Exception] = []
+        began = monotonic()
+        for field, message in inputs:
+            start = monotonic()
             try:
-                rows.append(self._decode(message, f"inputs[{index}]"))
-            except InvalidInputError as error:
-                rows.append(error)
-        return rows
+                decoded = order.predictor.decoder.decode(message, field)
+            except ConceptServeError as error:
+                jobs.append(type(error)(str(error)))  # without the traceback, which holds the input
+                continue
+            except Exception as error:  # its text may quote the input, which is never logged
+                crash = RuntimeError(f"decoding raised {type(error).__name__}")
+                jobs.append(crash.with_traceback(error.__traceback__))
+                continue
+            digest = input_sha256(message, decoded) if self._hashes else ""
+            seconds = monotonic() - start
+            self._metrics.decode.observe(seconds)
+            jobs.append(_Job(order, decoded, digest, arrived + seconds))
+        size = len(inputs) * order.call.size // order.call.inputs
+        self.admission.decode.record(monotonic() - began, size)
+        return jobs
 
-    def _answer(self, jobs: list[_Job]) -> list[pb.PredictResponse | SumMismatchError]:
+    def _answer(self, jobs: list[_Job]) -> list[Outcome]:
         """Runs on the batcher's thread."""
-        metrics, start = self._metrics, perf_counter()
-        maps = any(job.question.maps for job in jobs)
-        outputs = self.predictor.compute([job.decoded.tensor for job in jobs], maps)
-        metrics.compute.observe(perf_counter() - start)
-        metrics.batch_size.observe(len(jobs))
+        outcomes: dict[int, Outcome] = {}
+        by_version: dict[Predictor, list[int]] = {}
+        done_at = monotonic() + len(jobs) * self.admission.compute.best
+        for index, job in enumerate(jobs):
+            if job.order.call.deadline < done_at:
+                outcomes[index] = self.admission.refusal("deadline", "the queue moved too slowly")
+            else:
+                by_version.setdefault(job.order.predictor, []).append(index)
+        for predictor, indices in by_version.items():
+            for start in range(0, len(indices), predictor.max_batch):
+                batch = indices[start : start + predictor.max_batch]
+                answers = self._compute(predictor, [jobs[index] for index in batch])
+                outcomes.update(zip(batch, answers, strict=True))
+        return [outcomes[index] for index in range(len(jobs))]
 
-        outcomes: list[pb.PredictResponse | SumMismatchError] = []
+    def _compute(self, predictor: Predictor, jobs: list[_Job]) -> list[Outcome]:
+        metrics, start = self._metrics, monotonic()
+        maps = any(job.order.question.maps for job in jobs)
+        try:
+            outputs = predictor.compute([job.decoded.tensor for job in jobs], maps)
+        except Exception:
+            if predictor.still_runs():
+                raise
+            if not self.device_lost:
+                log.exception("%s can no longer run", predictor.bundle.name)
+            self.device_lost = True
+            return [UnavailableError("this server's device has failed") for _ in jobs]
+        metrics.compute.observe(monotonic() - start)
+        metrics.batch_size.observe(len(jobs))
+        watched, recent = self._watched
+        if recent and predictor is watched:
+            recent.add(outputs[ACTIVATIONS])
+
+        outcomes: list[Outcome] = []
         for row, job in enumerate(jobs):
-            metrics.queue.observe(start - job.queued_at)
-            explaining = perf_counter()
+            metrics.queue.observe(start - job.waiting_since)
+            explaining = monotonic()
             try:
-                reply = self.predictor.explainer.reply(outputs, row, job.decoded, job.question)
+                reply = predictor.explainer.reply(outputs, row, job.decoded, job.order.question)
             except SumMismatchError as error:
                 metrics.sum_failures.inc()
                 outcomes.append(error)
             else:
-                metrics.predictions[reply.label].inc()
-                outcomes.append(reply)
-            metrics.explain.observe(perf_counter() - explaining)
+                reply.request_id = job.order.call.id
+                metrics.predictions(reply.label).inc()
+                outcomes.append(Answer(reply, job.input_sha256))
+            metrics.explain.observe(monotonic() - explaining)
+        self.admission.compute.record(monotonic() - start, len(jobs))
         return outcomes

@@ -30,6 +30,11 @@ class PredictionServiceStub(object):
 
     Bad input gets INVALID_ARGUMENT, and an unknown model, version or concept gets NOT_FOUND. The
     message names the field. A reply whose terms don't add up is never sent: it becomes INTERNAL.
+
+    A call that is too large, or can't be answered in time, gets RESOURCE_EXHAUSTED. Its trailer
+    `grpc-retry-pushback-ms` says when to try again; without one, or at -1, don't. Every call is safe
+    to repeat. Metadata may hold `authorization: Bearer TOKEN` and an `x-request-id`, which comes back
+    as a trailer.
     """
 
     def __init__(self, channel):
@@ -70,6 +75,11 @@ class PredictionServiceServicer(object):
 
     Bad input gets INVALID_ARGUMENT, and an unknown model, version or concept gets NOT_FOUND. The
     message names the field. A reply whose terms don't add up is never sent: it becomes INTERNAL.
+
+    A call that is too large, or can't be answered in time, gets RESOURCE_EXHAUSTED. Its trailer
+    `grpc-retry-pushback-ms` says when to try again; without one, or at -1, don't. Every call is safe
+    to repeat. Metadata may hold `authorization: Bearer TOKEN` and an `x-request-id`, which comes back
+    as a trailer.
     """
 
     def Predict(self, request, context):
@@ -87,7 +97,7 @@ class PredictionServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListModels(self, request, context):
-        """Lists the models being served.
+        """Lists the models being served, and the versions that were refused.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -148,6 +158,11 @@ class PredictionService(object):
 
     Bad input gets INVALID_ARGUMENT, and an unknown model, version or concept gets NOT_FOUND. The
     message names the field. A reply whose terms don't add up is never sent: it becomes INTERNAL.
+
+    A call that is too large, or can't be answered in time, gets RESOURCE_EXHAUSTED. Its trailer
+    `grpc-retry-pushback-ms` says when to try again; without one, or at -1, don't. Every call is safe
+    to repeat. Metadata may hold `authorization: Bearer TOKEN` and an `x-request-id`, which comes back
+    as a trailer.
     """
 
     @staticmethod

@@ -1,0 +1,71 @@
+"""A model's folder: its numbered versions, and the pin that a rollback leaves beside them."""
+
+import os
+import uuid
+from pathlib import Path
+
+from conceptserve.bundle.manifest import MANIFEST_FILE
+from conceptserve.errors import BundleError
+
+PIN_FILE = "pinned-version"
+
+
+def version_number(name: str) -> int:
+    """The version that a name states, or 0. It must fit the wire's uint32."""
+    number = int(name) if name.isascii() and name.isdigit() and len(name) <= 10 else 0
+    return number if number < 2**32 else 0
+
+
+def version_of(bundle: Path) -> int:
+    """A bundle's version: its folder's name, or that of the folder it links to, or else 1."""
+    names = (bundle.absolute().name, Path(os.path.realpath(bundle)).name)
+    return next(filter(None, map(version_number, names)), 1)
+
+
+def is_bundle(path: Path) -> bool:
+    # Path.is_file would raise in a folder that we may not read, such as a volume's lost+found.
+    return os.path.isfile(path / MANIFEST_FILE)  # noqa: PTH113
+
+
+def version_folders(model: Path) -> list[Path]:
+    """The numbered folders under a model's folder, newest first."""
+    folders = [path for path in model.glob("*") if version_number(path.name) and path.is_dir()]
+    return sorted(folders, key=version_of, reverse=True)
+
+
+def default_version(model: Path) -> Path | None:
+    """The pinned version if there is a pin, and otherwise the newest."""
+    pin = read_pin(model)
+    return next((path for path in version_folders(model) if pin in (0, version_of(path))), None)
+
+
+def read_pin(model: Path) -> int:
+    """The pinned version, or 0."""
+    try:
+        text = (model / PIN_FILE).read_text("utf-8-sig", errors="replace")
+    except (FileNotFoundError, NotADirectoryError):
+        return 0
+    except OSError as error:
+        raise BundleError.at(model, "pin", f"can't read {PIN_FILE}: {error.strerror}") from error
+    pin = version_number(text.strip())
+    if pin not in map(version_of, version_folders(model)):
+        raise BundleError.at(
+            model,
+            "pin",
+            f"{PIN_FILE} doesn't hold the number of one of its versions; "
+            "run `conceptserve rollback` with --to or --release",
+        )
+    return pin
+
+
+def write_pin(model: Path, version: int) -> None:
+    """Pins a version, or with 0 removes the pin. A server never sees half of the file."""
+    if not version:
+        (model / PIN_FILE).unlink(missing_ok=True)
+        return
+    draft = model / f".pin-{uuid.uuid4().hex}"
+    try:
+        draft.write_text(f"{version}\n")
+        draft.replace(model / PIN_FILE)
+    finally:
+        draft.unlink(missing_ok=True)

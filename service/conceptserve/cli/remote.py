@@ -1,0 +1,42 @@
+"""The options of every command that calls a server."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from conceptserve.client import DEFAULT_ADDRESS, Client
+from conceptserve.connection import Tls
+from conceptserve.errors import InvalidInputError
+
+Server = Annotated[
+    str | None, typer.Option(metavar="HOST:PORT", help=f"[default: {DEFAULT_ADDRESS}]")
+]
+TokenFile = Annotated[
+    Path | None, typer.Option(help="Holds a bearer token. Or set CONCEPTSERVE_TOKEN.")
+]
+UseTls = Annotated[bool, typer.Option("--tls", help="Use TLS. Implied by the other TLS options.")]
+TlsCa = Annotated[
+    Path | None, typer.Option(help="Trust the server if these signed its certificate.")
+]
+TlsCert = Annotated[Path | None, typer.Option(help="The client's certificate, for mutual TLS.")]
+TlsKey = Annotated[Path | None, typer.Option(help="Its private key.")]
+
+
+def connect(
+    server: str | None,
+    token_file: Path | None,
+    tls: bool,
+    ca: Path | None,
+    cert: Path | None,
+    key: Path | None,
+) -> Client:
+    token = os.environ.get("CONCEPTSERVE_TOKEN") or None
+    if token_file:
+        lines = map(str.strip, token_file.read_text("utf-8-sig", errors="replace").splitlines())
+        token = next((line for line in lines if line and not line.startswith("#")), None)
+        if token is None:
+            raise InvalidInputError(f"--token-file: {token_file} is empty; expected a token")
+    secure = Tls(ca=ca, cert=cert, key=key) if tls or ca or cert or key else None
+    return Client(server or DEFAULT_ADDRESS, token=token, tls=secure)

@@ -1,0 +1,70 @@
+"""conceptserve verify"""
+
+import dataclasses
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from conceptserve.cli.arguments import read_inputs
+from conceptserve.errors import InvalidInputError
+from conceptserve.wire import Input
+
+_SHOWN = 100
+
+
+def verify(
+    logs: Annotated[list[Path], typer.Argument(help="Decision logs, oldest first.")],
+    models: Annotated[Path, typer.Option(help="The directory that was served.")] = Path("exported"),
+    inputs: Annotated[
+        list[Path] | None,
+        typer.Option(help="An image, a folder of them, or a CSV or JSON file of rows. Repeatable."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Check that a decision log is whole, adds up, and is what its models say.
+
+    Decisions whose inputs you supply are run again.
+
+    \b
+    Example:
+      conceptserve verify decisions.jsonl --models exported --inputs uploads/
+    """
+    from conceptserve.decisions.verifying import Verifier
+
+    for path in inputs or ():
+        if not path.exists():
+            raise InvalidInputError(f"--inputs: there is no {path}")
+    verifier = Verifier(models, lambda: _each_input(inputs or []))
+    shown: list[dict[str, str]] = []
+    for log in logs:
+        for problem in verifier.check(log):
+            if len(shown) < _SHOWN:
+                shown.append(dataclasses.asdict(problem))
+                if not as_json:
+                    typer.echo(f"{problem.where}: {problem.message}")
+    tally = verifier.tally
+    problems = tally.problems.total()
+    if as_json:
+        typer.echo(json.dumps(vars(tally) | {"first_problems": shown}))
+    else:
+        kinds = ", ".join(f"{count:,} {kind}" for kind, count in tally.problems.most_common())
+        typer.echo(
+            f"{tally.records:,} records checked, and {tally.rerun:,} of them run again from their "
+            f"inputs. Problems: {kinds or 'none'}."
+        )
+    if inputs and tally.records and not tally.rerun and not problems:
+        raise InvalidInputError("--inputs: none of them is the input of a logged decision")
+    raise typer.Exit(int(problems > 0))
+
+
+def _each_input(paths: list[Path]) -> Iterator[Input]:
+    for path in paths:
+        for file in sorted(path.rglob("[!.]*")) if path.is_dir() else [path]:
+            try:
+                yield from (value for _, value in read_inputs(str(file)))
+            except InvalidInputError as error:
+                if file == path:
+                    raise InvalidInputError(f"--inputs: {path}: {error}") from error

@@ -1,0 +1,112 @@
+"""conceptserve models, and conceptserve rollback"""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from conceptserve.cli import remote
+from conceptserve.errors import BundleError, InvalidInputError, listed
+
+_SUMMARY = (
+    "name",
+    "version",
+    "family",
+    "device",
+    "metrics",
+    "sha256",
+    "versions",
+    "pinned_version",
+)
+
+
+def models(
+    server: remote.Server = None,
+    token_file: remote.TokenFile = None,
+    tls: remote.UseTls = False,
+    tls_ca: remote.TlsCa = None,
+    tls_cert: remote.TlsCert = None,
+    tls_key: remote.TlsKey = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """List what a server is serving, and the versions that it has rejected.
+
+    \b
+    Example:
+      conceptserve models --server 127.0.0.1:8001
+    """
+    with remote.connect(server, token_file, tls, tls_ca, tls_cert, tls_key) as client:
+        served, rejections = client.list_models(), client.list_rejections()
+    if as_json:
+        report = {
+            "models": [{key: getattr(model, key) for key in _SUMMARY} for model in served],
+            "rejections": [dataclasses.asdict(rejection) for rejection in rejections],
+        }
+        typer.echo(json.dumps(report))
+        return
+    width = max(len(model.name) for model in served)
+    for model in served:
+        pinned = f", pinned at {model.pinned_version}" if model.pinned_version else ""
+        typer.echo(
+            f"{model.name:{width}}  version {model.version}{pinned}  {model.family} on "
+            f"{model.device}  (has {listed(reversed(model.versions))})"
+        )
+    for rejection in rejections:
+        which = f" version {rejection.version}" if rejection.version else ""
+        typer.echo(f"rejected: {rejection.model}{which}: {rejection.message}")
+
+
+def rollback(
+    model: Annotated[Path, typer.Argument(help="A model's folder, such as exported/NAME.")],
+    to: Annotated[
+        int | None, typer.Option(min=1, help="The version; by default, the one before.")
+    ] = None,
+    release: Annotated[bool, typer.Option("--release", help="Serve the newest again.")] = False,
+) -> None:
+    """Pin an earlier version as the default, on every server that watches the folder.
+
+    \b
+    Examples:
+      conceptserve rollback exported/flowers
+      conceptserve rollback exported/flowers --release
+    """
+    from conceptserve.bundle.versions import read_pin, version_folders, version_of, write_pin
+
+    versions = {version_of(path): path for path in version_folders(model)}
+    if not versions:
+        raise InvalidInputError(
+            f"{model} has no numbered versions; expected a model's folder, such as exported/NAME"
+        )
+    if release and to:
+        raise InvalidInputError("got --to and --release; expected one of them")
+    if release:
+        write_pin(model, 0)
+        typer.echo(f"{model} is not pinned: its newest sound version is the default.")
+        return
+    if to is None:
+        pin = read_pin(model)
+        sound = (v for v, path in versions.items() if v <= (pin or v) and not _fault(path))
+        current, to = next(sound, None), next(sound, None)
+        if to is None:
+            before = f" before version {current}" if current else ""
+            raise InvalidInputError(f"{model} has no sound version{before} to roll back to")
+    elif to not in versions:
+        raise InvalidInputError(f"--to: got {to}; expected one of {listed(versions)}")
+    elif fault := _fault(versions[to]):
+        raise fault
+    write_pin(model, to)
+    typer.echo(f"{model} is pinned at version {to}. Newer ones wait until you --release it.")
+
+
+def _fault(path: Path) -> BundleError | None:
+    """What a server would refuse this version for."""
+    from conceptserve.bundle.reading import open_version
+    from conceptserve.predictor import Predictor
+
+    try:
+        Predictor(open_version(path), "cpu", max_batch=1)
+    except BundleError as error:
+        return error
+    return None

@@ -1,0 +1,229 @@
+"""Checking a decision log against itself, its models and, where they are at hand, its inputs."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from conceptserve import results, wire
+from conceptserve.bundle.manifest import BIAS, MANIFEST_FILE, RELEVANCES
+from conceptserve.bundle.reading import file_sha256, open_version
+from conceptserve.bundle.versions import is_bundle
+from conceptserve.decisions.records import FORMAT_VERSION, input_sha256
+from conceptserve.errors import ConceptServeError, InvalidInputError, quoted
+from conceptserve.local import LocalModel
+from conceptserve.predictor import REPLAY_TOLERANCE, Predictor
+from conceptserve.server.directory import find_models, find_versions
+
+
+class _Options(BaseModel):
+    top_k: int
+    label: str
+    against: str
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    writer: str
+    sequence: int
+    model: str
+    version: int
+    model_sha256: str
+    input_sha256: str
+    options: _Options
+    label: str
+    probability: float
+    classes: list[results.ClassScore] = Field(min_length=2)
+    explanation: results.Explanation
+
+
+@dataclass
+class Tally:
+    records: int = 0
+    rerun: int = 0  # records whose input was found
+    problems: Counter[str] = field(default_factory=Counter)  # by kind
+
+
+@dataclass(frozen=True)
+class Problem:
+    where: str
+    kind: str  # unreadable, gap, inconsistent, model or rerun
+    message: str
+
+
+class _MismatchError(Exception):
+    def __init__(self, kind: str, message: str) -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
+class Verifier:
+    """Holds a few models and an index of the inputs, however long the log is."""
+
+    def __init__(self, models: Path, inputs: Callable[[], Iterable[wire.Input]]) -> None:
+        self.tally = Tally()
+        self._bundles = {
+            file_sha256(path / MANIFEST_FILE): path
+            for folder in find_models(models).values()
+            for path in find_versions(folder).values()
+            if is_bundle(path)
+        }
+        self._inputs = inputs
+        self._last: dict[str, int] = {}  # the sequence number, by writer
+        self._model = lru_cache(8)(self._load)
+
+    def check(self, log: Path) -> Iterator[Problem]:
+        """Give rotated files oldest first."""
+        with log.open("rb") as lines:
+            for number, line in enumerate(lines, start=1):
+                for mismatch in self._check_line(line) if line.strip() else ():
+                    self.tally.problems[mismatch.kind] += 1
+                    yield Problem(f"{log}, line {number}", mismatch.kind, str(mismatch))
+
+    def _check_line(self, line: bytes) -> Iterator[_MismatchError]:
+        self.tally.records += 1
+        try:
+            record = _parse(line)
+            last = self._last.get(record.writer, record.sequence - 1)
+            self._last[record.writer] = record.sequence
+            if record.sequence > last + 1:
+                yield _MismatchError("gap", f"{record.sequence - last - 1} records are missing")
+            elif record.sequence <= last:
+                yield _MismatchError("gap", "the record is repeated or out of order")
+            _check_consistency(record)
+            model = self._model(record.model_sha256)
+            if isinstance(model, str):
+                raise _MismatchError("model", f"{record.model} version {record.version}: {model}")
+            predictor, inputs = model
+            _check_constants(record, predictor)
+            if record.input_sha256 in inputs:
+                self.tally.rerun += 1
+                _check_rerun(record, LocalModel(predictor), inputs[record.input_sha256])
+        except _MismatchError as mismatch:
+            yield mismatch
+
+    def _load(self, sha256: str) -> tuple[Predictor, dict[str, wire.Input]] | str:
+        """The model with the inputs that it can read, by their hashes; or why there is none."""
+        if sha256 not in self._bundles:
+            return f"no bundle has the SHA-256 {quoted(sha256)}"
+        try:
+            predictor = Predictor(open_version(self._bundles[sha256]), "cpu", max_batch=1)
+        except ConceptServeError as error:
+            return str(error)
+        inputs = {}
+        for value in self._inputs():
+            try:
+                message = wire.input_message(value)
+                is_image = message.HasField("image")
+                if is_image == (predictor.decoder.rows is None):
+                    decoded = None if is_image else predictor.decoder.decode(message, "input")
+                    inputs[input_sha256(message, decoded)] = value
+            except InvalidInputError:
+                continue  # it may be another model's
+        return predictor, inputs
+
+
+def _parse(line: bytes) -> _Record:
+    try:
+        document = json.loads(line)
+        if (found := document["format_version"]) != FORMAT_VERSION:
+            raise _MismatchError(
+                "unreadable",
+                f"got format_version {quoted(found)}, and this release reads {FORMAT_VERSION}",
+            )
+        for term in document["explanation"]["terms"]:
+            for optional in ("box", "similarity_map", "nearest_exemplar"):
+                term.setdefault(optional, None)
+        return _Record.model_validate(document)
+    except ValidationError as error:
+        first = error.errors()[0]
+        message = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+        raise _MismatchError("unreadable", message) from error
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        message = "expected a whole decision as one line of JSON"
+        raise _MismatchError("unreadable", message) from error
+
+
+def _check_consistency(record: _Record) -> None:
+    explanation, best = record.explanation, record.classes[0]
+    try:
+        explanation.verify()
+    except ConceptServeError as error:
+        raise _MismatchError("inconsistent", str(error)) from error
+    logits = {score.label: score.logit for score in record.classes} | {"": 0.0}
+    asked = record.options.label or record.label, record.options.against
+    claims = {
+        "the label is not the class with the highest logit": record.label == best.label
+        and all(score.logit <= best.logit for score in record.classes),
+        "the probabilities don't follow from the logits": record.probability == best.probability
+        and all(
+            math.isclose(s.probability, best.probability * math.exp(min(s.logit - best.logit, 0)))
+            for s in record.classes
+        ),
+        "the explanation is not of the class asked for": asked
+        == (explanation.label, explanation.against),
+        "the explanation's logit is not the class's": not logits.keys() >= set(asked)
+        or math.isclose(explanation.logit, logits[asked[0]] - logits[asked[1]]),
+    }
+    for message, holds in claims.items():
+        if not holds:
+            raise _MismatchError("inconsistent", message)
+
+
+def _check_constants(record: _Record, predictor: Predictor) -> None:
+    """The names, the bias and any fixed relevances can be checked without the input."""
+    manifest, explanation = predictor.bundle.manifest, record.explanation
+    named = {explanation.label, explanation.against or explanation.label}
+    if unknown := named.union(score.label for score in record.classes) - set(manifest.classes):
+        raise _MismatchError("model", f"the model has no class {quoted(min(unknown))}")
+    signs = np.zeros(len(manifest.classes))
+    signs[manifest.classes.index(explanation.label)] += 1
+    if explanation.against:
+        signs[manifest.classes.index(explanation.against)] -= 1
+    _require_close("model", "the bias", explanation.bias, float(signs @ predictor.constants[BIAS]))
+    for term in explanation.terms:
+        index = term.concept_id
+        if not 0 <= index < len(manifest.concepts):
+            raise _MismatchError("model", f"the model has no concept {index}")
+        if manifest.concepts[index].name != term.concept_name:
+            raise _MismatchError("model", f"concept {index} is not {quoted(term.concept_name)}")
+        if manifest.fixed_relevances:
+            relevance = float(signs @ predictor.constants[RELEVANCES][0, :, index])
+            what = f"the relevance of {term.concept_name!r}"
+            _require_close("model", what, term.relevance, relevance)
+
+
+def _check_rerun(record: _Record, model: LocalModel, value: wire.Input) -> None:
+    logged = record.explanation
+    try:
+        again = model.predict(value, top_k=2**31, label=logged.label, against=logged.against)
+    except ConceptServeError as error:
+        raise _MismatchError("rerun", f"its input now fails: {error}") from error
+    # Logits, not labels: on another device a near tie may fall the other way.
+    _require_close("rerun", "the highest logit", record.classes[0].logit, again.classes[0].logit)
+    if record.label != again.label:
+        logit = model.predict(value, label=record.label).explanation.logit
+        _require_close("rerun", f"the logit of {record.label!r}", record.classes[0].logit, logit)
+    _require_close("rerun", "the probability", record.probability, again.probability)
+    _require_close("rerun", "the logit", logged.logit, again.explanation.logit)
+    terms = {term.concept_id: term for term in again.explanation.terms}
+    for term in logged.terms:
+        now = terms.get(term.concept_id) or replace(term, contribution=0)  # zeros aren't listed
+        for name in ("contribution", "activation"):
+            what = f"the {name} of {term.concept_name!r}"
+            _require_close("rerun", what, getattr(term, name), getattr(now, name))
+    listed = sum(term.contribution for term in logged.terms)
+    rest = again.explanation.logit - again.explanation.bias - listed
+    _require_close("rerun", "the remainder", logged.remainder, rest, scale=logged.logit)
+
+
+def _require_close(kind: str, what: str, logged: float, actual: float, scale: float = 0) -> None:
+    if not abs(logged - actual) <= REPLAY_TOLERANCE * max(1, abs(actual), abs(scale)):
+        raise _MismatchError(kind, f"{what} is {logged:.6g}, but the model gives {actual:.6g}")

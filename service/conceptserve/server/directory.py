@@ -1,0 +1,51 @@
+"""What a served directory holds at this moment.
+
+It is polled, since file notifications miss network volumes and swapped links.
+"""
+
+import os
+from pathlib import Path
+
+from conceptserve.bundle.versions import is_bundle, version_folders, version_number, version_of
+from conceptserve.errors import BundleError
+
+Stamp = tuple[object, ...]
+
+
+def find_models(directory: Path) -> dict[str, Path]:
+    """Each model's folder, by its name.
+
+    `directory` may also be one model's folder or one bundle. The name is then "", and the
+    manifest's is used.
+    """
+    if not is_bundle(directory):
+        models = {
+            folder.name: folder
+            for folder in sorted(directory.glob("[!.]*"))
+            if folder.name.isprintable()
+            # A numbered bundle is a version, of the model that `directory` is.
+            and (not version_number(folder.name) if is_bundle(folder) else version_folders(folder))
+        }
+        if models:
+            return models
+    if not find_versions(directory):
+        raise BundleError(
+            f"no models in {directory}: expected NAME/VERSION/manifest.json under it; "
+            "`conceptserve train` writes one"
+        )
+    return {"": directory}
+
+
+def find_versions(model: Path) -> dict[int, Path]:
+    """Newest first, with links resolved so that a swap during a load can't mix two bundles."""
+    folders = [model] if is_bundle(model) else version_folders(model)
+    return {version_of(folder): Path(os.path.realpath(folder)) for folder in folders}
+
+
+def stamp(bundle: Path) -> Stamp:
+    """Changes whenever a file in the bundle does."""
+    try:
+        files = [(path.name, path.stat()) for path in sorted(bundle.glob("[!.]*"))]
+    except OSError as error:
+        return bundle, error.errno
+    return bundle, *((name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in files)

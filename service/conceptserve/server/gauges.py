@@ -1,0 +1,65 @@
+"""The metrics that describe the server's state, read afresh at each scrape.
+
+So a version or concept that is no longer current leaves no series behind.
+"""
+
+from collections.abc import Iterable
+
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from conceptserve.server.catalog import Catalog
+from conceptserve.server.health import Health
+
+# Each one's help text and labels.
+_GAUGES = {
+    "ready": ("1 while the server wants requests.", ""),
+    "alive": ("0 once the runtime has stalled or the device has failed.", ""),
+    "model_info": ("1 for each model version in memory.", "model version family device"),
+    "default_version": ("The version that answers a request which names none.", "model"),
+    "rejected_versions": ("1 for each version that failed to load.", "model version reason"),
+    "admitted_requests": ("Calls accepted and not yet answered.", "model"),
+    "admitted_bytes": ("The size of those calls' requests.", "model"),
+    "expected_wait_seconds": ("How long a request that came now would wait.", "model"),
+    "queue_depth": ("Decoded inputs waiting for the model.", "model"),
+    "drift": ("The largest concept_drift.", "model"),
+    "concept_drift": (
+        "How far a concept's recent activations are from its training ones, in standard "
+        "deviations, for the five that moved most.",
+        "model concept direction",
+    ),
+}
+
+
+class StateCollector(Collector):
+    def __init__(self, catalog: Catalog, health: Health) -> None:
+        self._catalog, self._health = catalog, health
+
+    def collect(self) -> Iterable[GaugeMetricFamily]:
+        gauges = {
+            name: GaugeMetricFamily(f"conceptserve_{name}", text, labels=labels.split())
+            for name, (text, labels) in _GAUGES.items()
+        }
+
+        def add(gauge: str, value: float, *labels: object) -> None:
+            gauges[gauge].add_metric([str(label) for label in labels], value)
+
+        add("ready", self._health.ready())
+        add("alive", not self._health.fault())
+        for name, shelf in self._catalog.shelved.items():
+            add("default_version", shelf.default.bundle.version, name)
+            for version, loaded in shelf.loaded.items():
+                add("model_info", 1, name, version, loaded.bundle.manifest.family, loaded.device)
+        for rejection in self._catalog.rejections:
+            add("rejected_versions", 1, rejection.model, rejection.version, rejection.reason)
+        for name, pipeline in self._catalog.pipelines.items():
+            add("admitted_requests", pipeline.admission.requests, name)
+            add("admitted_bytes", pipeline.admission.bytes, name)
+            add("expected_wait_seconds", pipeline.admission.expected_wait(), name)
+            add("queue_depth", pipeline.batcher.depth(), name)
+            recent = pipeline.recent
+            for rank, (concept, shift) in enumerate(recent.most_moved() if recent else []):
+                if rank == 0:
+                    add("drift", shift.distance, name)
+                add("concept_drift", shift.distance, name, concept, shift.direction)
+        return gauges.values()

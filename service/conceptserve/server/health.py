@@ -1,0 +1,54 @@
+"""Whether the server should be sent requests, and whether it should be restarted."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from time import monotonic
+
+from conceptserve.server.catalog import Catalog
+
+_BEAT_SECONDS = 0.25
+
+log = logging.getLogger(__name__)
+
+
+class Health:
+    """Any thread may ask, since the event loop may be the thing that has stalled."""
+
+    def __init__(self, catalog: Catalog, stall_seconds: float) -> None:
+        self.serving = False  # from when the models are warm until the server is told to stop
+        self._catalog, self._stall_seconds = catalog, stall_seconds
+        self._beat = monotonic()
+
+    def ready(self) -> bool:
+        return self.serving and not self.fault()
+
+    def fault(self) -> str:
+        """Why only a restart will help, or nothing."""
+        for name, pipeline in self._catalog.pipelines.items():
+            if pipeline.device_lost:
+                return f"the device failed while running {name!r}"
+        return self.stall()
+
+    def stall(self) -> str:
+        now = monotonic()
+        if now - self._beat > self._stall_seconds + _BEAT_SECONDS:
+            return "the event loop has stalled"
+        for name, pipeline in self._catalog.pipelines.items():
+            if now - (pipeline.batcher.busy_since or now) > self._stall_seconds:
+                return f"{name!r} has been on one batch for over {self._stall_seconds:g} s"
+        return ""
+
+    async def watch(self, announce: Callable[[bool], Awaitable[None]]) -> None:
+        """Keeps the loop's heartbeat, and announces each change of readiness."""
+        known = ""
+        while True:
+            self._beat = monotonic()
+            if (fault := self.fault()) != known:
+                known = fault
+                if fault:
+                    log.critical("failing liveness: %s", fault)
+                else:
+                    log.warning("alive again")
+                await announce(self.ready())
+            await asyncio.sleep(_BEAT_SECONDS)
