@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -114,8 +115,9 @@ class GrpcTransport:
         finally:
             self.active -= 1
         # Out here, so that gRPC doesn't keep the error, and through it the request.
-        await context.abort(code, message, [*trailers, *hint])
-        raise AssertionError("abort raises")
+        with suppress(grpc.aio.InternalError):  # the client has gone; gRPC would print a traceback
+            await context.abort(code, message, (*trailers, *hint))
+        raise asyncio.CancelledError
 
     async def _receive(self, kind: type[Message], call: Call, announced: str, context: Any) -> Any:
         limit = self._settings.max_request_mb
