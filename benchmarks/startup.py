@@ -20,7 +20,7 @@ def start_once(directory: Path) -> tuple[float, float]:
     start = time.perf_counter()
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
-            if not any(" ready: " in line for line in server.stderr):
+            if not any("ready: gRPC" in line for line in server.stderr):
                 sys.exit("the server exited before it was ready")
             seconds = time.perf_counter() - start
             status = Path(f"/proc/{server.pid}/status").read_text()

@@ -10,6 +10,8 @@ from PIL import Image
 
 import conceptserve_training
 from conceptserve import Client
+from conceptserve.cli.demo import demo_directory
+from conceptserve.inputs.images import encode_image
 from servers import serving
 
 TABLE_MODELS = ["table", "tree", "linear"]
@@ -113,6 +115,19 @@ def bundle_copy(models, tmp_path):
         return shutil.copytree(models / model / "1", tmp_path / "exported" / model / str(version))
 
     return copy
+
+
+@pytest.fixture
+def directory(tmp_path):
+    """The demo models, where a test may change them. Needs no training."""
+    for model in ("penguins", "fashion"):
+        shutil.copytree(demo_directory() / model, tmp_path / "models" / model)
+    return tmp_path / "models"
+
+
+@pytest.fixture(scope="session")
+def garment():
+    return encode_image(Image.linear_gradient("L").resize((28, 28)))
 
 
 @pytest.fixture(scope="session")

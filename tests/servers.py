@@ -1,16 +1,20 @@
 """Real servers on loopback: in a thread of this process, or as the `serve` command."""
 
 import asyncio
+import json
 import re
 import subprocess
 import sys
 import threading
+import time
+import urllib.error
 import urllib.request
 from contextlib import AsyncExitStack, contextmanager
 from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from conceptserve.predictor import Predictor
 from conceptserve.server.lifecycle import Addresses, running
 from conceptserve.server.settings import Settings
 
@@ -47,6 +51,45 @@ def serve_command(*arguments, env=None):
             raise AssertionError(f"the server exited:\n{log}")
         finally:
             process.kill()
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never came true"
+        time.sleep(0.01)
+    return result
+
+
+def probe(server, path):
+    try:
+        with urllib.request.urlopen(f"{server.metrics}/{path}") as reply:
+            return reply.status
+    except urllib.error.HTTPError as error:
+        return error.code
+
+
+def edit_manifest(bundle, **changes):
+    path = bundle / "manifest.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@contextmanager
+def held(monkeypatch, model):
+    """Stops a model's runs until the block ends. Yields the sizes of the batches begun."""
+    batches, release, compute = [], threading.Event(), Predictor.compute
+
+    def waiting(self, tensors, maps=False):
+        if self.bundle.name == model and threading.current_thread().name.startswith("model"):
+            batches.append(len(tensors))
+            assert release.wait(120)
+        return compute(self, tensors, maps)
+
+    monkeypatch.setattr(Predictor, "compute", waiting)
+    try:
+        yield batches
+    finally:
+        release.set()
 
 
 def metric(server, name, **labels):

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from conceptserve.cli.app import app
 from servers import COMMAND, serve_command
 
 ROOT = Path(__file__).parents[1]
@@ -112,7 +113,7 @@ def test_failures_are_one_line(models, digit_files, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "command", ["demo", "train", "export", "enroll", "evaluate", "serve", "predict"]
+    "command", [command.callback.__name__ for command in app.registered_commands]
 )
 def test_help_has_an_example(command):
     assert re.search(rf"Examples?:\s+conceptserve {command}", run(command, "--help").stdout)

@@ -1,14 +1,16 @@
 """The manual says what the code does."""
 
+import inspect
 import re
 import shutil
+import urllib.request
 from pathlib import Path
 
 import pytest
 
 from conceptserve import Client
 from conceptserve.cli.demo import demo_directory
-from conceptserve.server.metrics import Metrics
+from conceptserve.cli.serve import serve
 from conceptserve_training.families import FAMILIES
 from servers import serving
 
@@ -48,6 +50,14 @@ def test_every_setting_is_documented(family):
 
 
 def test_every_metric_is_documented():
-    text = (DOCS / "serving.md").read_text()
-    names = [family.name.removeprefix("conceptserve_") for family in Metrics().registry.collect()]
-    assert [name for name in names if not re.search(f"`({name}|{name[:8]}\\*)", text)] == []
+    with serving(demo_directory(), only=("penguins",)) as server:
+        page = urllib.request.urlopen(f"{server.metrics}/metrics").read().decode()
+    names = re.findall(r"# TYPE conceptserve_(?!process_)(\w+)(?<!_created) ", page)
+    text = (DOCS / "monitoring.md").read_text()
+    assert "drift" in names
+    assert [name for name in names if f"`{name}`" not in text] == []
+
+
+def test_every_flag_of_the_server_is_documented():
+    flags = [name.replace("_", "-") for name in inspect.signature(serve).parameters][1:]
+    assert [flag for flag in flags if f"`--{flag}`" not in (DOCS / "serving.md").read_text()] == []

@@ -1,6 +1,5 @@
 """What happens when a model, a bundle or the server's surroundings are not as they should be."""
 
-import json
 import socket
 import threading
 import time
@@ -20,13 +19,14 @@ from conceptserve.bundle.manifest import Manifest
 from conceptserve.bundle.writing import Draft, draft_bundle
 from conceptserve.explain.replies import Explainer
 from conceptserve.predictor import Predictor
-from conceptserve.server import grpc_transport, lifecycle
-from servers import metric, serving
+from conceptserve.runtime.sessions import CpuSession
+from conceptserve.server import grpc_transport
+from conceptserve.server.repository import Repository
+from servers import edit_manifest, eventually, held, metric, probe, serving
 
 
-def edit_manifest(bundle, **changes):
-    path = bundle / "manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+def link_outside(bundle):
+    (bundle / "model.onnx").symlink_to((bundle / "model.onnx").rename(bundle.parent / "elsewhere"))
 
 
 def test_a_reply_that_doesnt_add_up_is_withheld_and_counted(
@@ -86,6 +86,7 @@ def test_a_crash_is_logged_and_its_text_stays_on_the_server(
         (lambda b: edit_manifest(b, format_version=2), "upgrade conceptserve"),
         (lambda b: edit_manifest(b, files={}), "no checksum for model.onnx"),
         (lambda b: edit_manifest(b, files={"../1/model.onnx": ""}), "invalid at files"),
+        (link_outside, "model.onnx is not a file inside the bundle"),
         (lambda b: edit_manifest(b, classes=["a", "a", "b"]), "class names must be unique"),
         (lambda b: edit_manifest(b, classes=["a", "b"]), "shape of logits"),
         (lambda b: edit_manifest(b, fixed_relevances=True), "adds up to"),
@@ -143,9 +144,9 @@ def test_a_port_in_use_is_an_error(models, server):
 
 def test_the_server_is_alive_but_unready_until_its_models_are_warm(models, monkeypatch):
     loading, proceed = threading.Event(), threading.Event()
-    load_models = lifecycle.load_models
+    load_models = Repository.__init__
 
-    def held(*arguments):
+    def slow(*arguments):
         loading.set()
         assert proceed.wait(60)
         return load_models(*arguments)
@@ -163,14 +164,17 @@ def test_the_server_is_alive_but_unready_until_its_models_are_warm(models, monke
             urllib.request.urlopen(f"{url}/healthz").close()
             with pytest.raises(urllib.error.HTTPError, match="503"):
                 urllib.request.urlopen(f"{url}/readyz")
-            with Client(address) as client, pytest.raises(UnavailableError, match="still loading"):
+            with (
+                Client(address, retries=0) as client,
+                pytest.raises(UnavailableError, match="still loading"),
+            ):
                 client.list_models()
             with grpc.insecure_channel(address) as channel:
                 return health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
         finally:
             proceed.set()
 
-    monkeypatch.setattr(lifecycle, "load_models", held)
+    monkeypatch.setattr(Repository, "__init__", slow)
     with ThreadPoolExecutor(1) as pool:
         looked = pool.submit(look)
         with serving(models / "table", **ports):
@@ -183,10 +187,10 @@ def test_stopping_finishes_accepted_calls_and_doesnt_wait_for_watchers(
     computing, unready = threading.Event(), threading.Event()
     compute = Predictor.compute
 
-    def held(self, *arguments):
+    def slow(self, *arguments):
         computing.set()
         assert unready.wait(60)
-        time.sleep(0.5)  # longer than the flush below
+        time.sleep(0.5)
         return compute(self, *arguments)
 
     def watch(channel):
@@ -194,15 +198,85 @@ def test_stopping_finishes_accepted_calls_and_doesnt_wait_for_watchers(
             (watching if reply.status == reply.SERVING else unready).set()
 
     watching = threading.Event()
-    monkeypatch.setattr(lifecycle, "_GRACE_SECONDS", 3600)  # `serving` fails if this is waited out
-    monkeypatch.setattr(grpc_transport, "_FLUSH_SECONDS", 0.2)
+    monkeypatch.setattr(
+        grpc_transport, "_FLUSH_SECONDS", 3600
+    )  # `serving` fails if it's waited out
     with ExitStack() as clients:
         pool = clients.enter_context(ThreadPoolExecutor(2))
         with serving(models / "table") as server:
-            monkeypatch.setattr(Predictor, "compute", held)
+            monkeypatch.setattr(Predictor, "compute", slow)
             client = clients.enter_context(Client(server.grpc))
             pool.submit(watch, clients.enter_context(grpc.insecure_channel(server.grpc)))
             answer = pool.submit(client.predict, "table", penguin_rows[0])
             assert computing.wait(60)
             assert watching.wait(60)
         assert answer.result().label == "Adelie"
+
+
+def test_calls_are_still_taken_while_draining_and_refused_after(
+    directory, penguin_rows, garment, monkeypatch
+):
+    with ExitStack() as stack, ThreadPoolExecutor(2) as pool:
+        server = stack.enter_context(serving(directory, drain_seconds=2))
+        with Client(server.grpc, retries=0) as client:
+            with held(monkeypatch, "fashion") as batches:
+                accepted = pool.submit(client.predict, "fashion", garment)
+                eventually(lambda: batches)
+                stopped = pool.submit(stack.close)
+                eventually(lambda: probe(server, "readyz") == 503)
+                assert client.predict("penguins", penguin_rows[0]).label == "Adelie"
+                with pytest.raises(UnavailableError, match="stopping"):
+                    eventually(lambda: not client.list_models())
+                assert probe(server, "healthz") == 200
+            assert accepted.result().model == "fashion"
+        stopped.result()
+
+
+def test_a_stalled_run_fails_liveness_until_it_ends(directory, garment, monkeypatch):
+    with (
+        serving(directory, stall_seconds=1) as server,
+        Client(server.grpc) as client,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        with held(monkeypatch, "fashion"):
+            answer = pool.submit(client.predict, "fashion", garment)
+            eventually(lambda: probe(server, "healthz") == 503)
+            assert (probe(server, "readyz"), metric(server, "alive")) == (503, 0)
+        answer.result()
+        eventually(lambda: probe(server, "healthz") == probe(server, "readyz") == 200)
+
+
+def test_a_lost_device_fails_liveness(directory, penguin_rows, monkeypatch):
+    def fatal(*_):
+        raise RuntimeError("CUDA failure 700: an illegal memory access; file=/src/cuda_call.cc")
+
+    with serving(directory) as server, Client(server.grpc, retries=0) as client:
+        monkeypatch.setattr(CpuSession, "run", fatal)
+        with pytest.raises(UnavailableError, match=r"device has failed\)$"):
+            client.predict("penguins", penguin_rows[0])
+        with pytest.raises(UnavailableError):
+            client.predict_batch("penguins", penguin_rows[:2])
+        assert probe(server, "healthz") == 503
+        with grpc.insecure_channel(server.grpc) as channel:
+            check, request = (
+                health_pb2_grpc.HealthStub(channel).Check,
+                health_pb2.HealthCheckRequest(),
+            )
+            eventually(lambda: check(request).status == health_pb2.HealthCheckResponse.NOT_SERVING)
+
+
+def test_a_graph_cant_read_weights_from_outside_its_bundle(directory):
+    import onnx
+
+    draft = Draft(directory / "penguins" / "1")
+    model = onnx.load(draft.path / "model.onnx")
+    weights = max(model.graph.initializer, key=lambda tensor: len(tensor.raw_data))
+    (directory / "penguins" / "weights").write_bytes(weights.raw_data)
+    weights.ClearField("raw_data")
+    weights.data_location = weights.EXTERNAL
+    weights.external_data.add(key="location", value="../weights")
+    (draft.path / "model.onnx").write_bytes(model.SerializeToString())
+    draft.write_manifest(Manifest.model_validate_json((draft.path / "manifest.json").read_text()))
+    with pytest.raises(BundleError, match="can't be run") as raised:
+        conceptserve.load(draft.path, device="cpu")
+    assert "/" not in raised.value.summary

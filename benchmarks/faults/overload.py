@@ -1,0 +1,71 @@
+"""Far more callers than the server can answer, each with a deadline and a pause after a failure."""
+
+import asyncio
+import statistics
+from collections import Counter
+from time import perf_counter
+
+from benchmarks.faults.rig import Rig, Server
+from conceptserve import AsyncClient
+
+_NORMAL_CALLERS = 16
+_PAUSE = 1
+
+
+async def overload(
+    rig: Rig, callers: int = 512, seconds: float = 30, deadline: float = 2, flags=()
+) -> dict:
+    burst = seconds / 6  # what is sent during the opening burst is left out
+    with rig.server(*flags) as server:
+        before = await _normal_rate(rig, server, seconds / 3)
+        async with AsyncClient(server.address, timeout=deadline, retries=0) as client:
+            idle = statistics.median([(await _timed(rig, client, i))[1] for i in range(9)])
+            calls, probes, start = [], [], perf_counter()
+
+            async def caller(index: int):
+                while (sent := perf_counter() - start) < seconds:
+                    outcome, took = await _timed(rig, client, index)
+                    calls.append((sent, outcome, took))
+                    if outcome != "right":
+                        await asyncio.sleep(_PAUSE)
+
+            async def prober():
+                while (sent := perf_counter()) - start < seconds:
+                    for path in ("/healthz", "/readyz", "/metrics"):
+                        await asyncio.to_thread(server.get, path)
+                    probes.append(perf_counter() - sent)
+                    await asyncio.sleep(_PAUSE)
+
+            await asyncio.gather(prober(), *map(caller, range(callers)))
+            next_outcome, next_took = await _timed(rig, client, 0)
+        normal = (before + await _normal_rate(rig, server, seconds / 3)) / 2
+
+    steady = [(outcome, took) for sent, outcome, took in calls if sent >= burst]
+    refusals = [took for outcome, took in steady if outcome == "RESOURCE_EXHAUSTED"]
+    answered = sum(o == "right" and burst <= sent + took < seconds for sent, o, took in calls)
+    rate = answered / (seconds - burst)
+    return {
+        "normal_per_second": round(normal, 1),
+        "overloaded_per_second": round(rate, 1),
+        "share_of_normal": round(rate / normal, 3),
+        "outcomes_in_burst": Counter(outcome for sent, outcome, _ in calls if sent < burst),
+        "outcomes": Counter(outcome for outcome, _ in steady),
+        "median_refusal_ms": round(1000 * statistics.median(refusals), 1) if refusals else None,
+        "slowest_three_probes_ms": round(1000 * max(probes)),
+        "idle_request_ms": round(1000 * idle, 1),
+        "next_request": next_outcome,
+        "next_request_ms": round(1000 * next_took, 1),
+    }
+
+
+async def _timed(rig: Rig, client: AsyncClient, index: int) -> tuple[str, float]:
+    start = perf_counter()
+    return await rig.call(client, index), perf_counter() - start
+
+
+async def _normal_rate(rig: Rig, server: Server, seconds: float) -> float:
+    async with rig.load(server.address, _NORMAL_CALLERS) as outcomes:
+        await asyncio.sleep(seconds / 5)
+        warm = outcomes["right"]
+        await asyncio.sleep(seconds)
+        return (outcomes["right"] - warm) / seconds

@@ -1,0 +1,189 @@
+"""Admission and limits. A model is held still, so that no test depends on the machine's speed."""
+
+import io
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import grpc
+import numpy as np
+import pytest
+from PIL import Image
+
+from conceptserve import (
+    Client,
+    DeadlineExceededError,
+    InvalidInputError,
+    LimitError,
+    OverloadedError,
+    wire,
+)
+from conceptserve.explain.replies import Explainer
+from conceptserve.server import core
+from conceptserve.server.admission import Pace
+from conceptserve.v1 import prediction_pb2 as pb
+from conceptserve.v1.prediction_pb2_grpc import PredictionServiceStub
+from servers import eventually, held, metric, probe, serving
+
+PREDICT = "/conceptserve.v1.PredictionService/Predict"
+
+
+@contextmanager
+def crowd(directory, **settings):
+    with (
+        serving(directory, **settings) as server,
+        Client(server.grpc, retries=0) as client,
+        ThreadPoolExecutor(8) as pool,
+    ):
+        yield server, client, pool
+
+
+def pretend_each_input_takes(monkeypatch, seconds):
+    record = Pace.record  # decoding is timed by the byte, so its units are many
+    monkeypatch.setattr(Pace, "record", lambda p, s, n: record(p, n * seconds if n < 9 else s, n))
+
+
+@pytest.mark.parametrize(
+    ("reason", "settings", "timeout"),
+    [
+        ("requests", {"max_queue_requests": 3}, None),
+        ("bytes", {"max_queue_mb": 1}, None),
+        ("wait", {"max_queue_seconds": 12}, None),
+        ("deadline", {}, 15),
+    ],
+)
+def test_a_full_model_refuses_with_a_hint_and_the_others_go_on(
+    directory, garment, penguin_rows, monkeypatch, reason, settings, timeout
+):
+    pretend_each_input_takes(monkeypatch, 5)
+    image = garment + bytes(300_000)
+    with crowd(directory, **{"max_queue_seconds": 99} | settings) as (server, client, pool):
+        client.predict("fashion", image)
+        with held(monkeypatch, "fashion"):
+            accepted = [pool.submit(client.predict, "fashion", image) for _ in range(3)]
+            eventually(lambda: metric(server, "admitted_requests", model="fashion") == 3)
+            with (
+                Client(server.grpc, timeout=timeout, retries=0) as late,
+                pytest.raises(OverloadedError, match="'fashion' is overloaded") as raised,
+            ):
+                late.predict("fashion", bytes(300_000))  # refused before it is found to be no image
+            assert raised.value.retry_after == 7.5
+            assert (
+                metric(server, "refusals_total")
+                == metric(server, "refusals_total", reason=reason)
+                == 1
+            )
+            assert client.predict("penguins", penguin_rows[0]).label == "Adelie"
+            assert probe(server, "readyz") == 200
+        assert len({answer.result().label for answer in accepted}) == 1
+        client.predict("fashion", image)
+        assert metric(server, "admitted_bytes") == metric(server, "admitted_requests") == 0
+
+
+def test_a_deadline_that_an_idle_server_would_miss_is_not_worth_a_retry(
+    directory, garment, monkeypatch
+):
+    pretend_each_input_takes(monkeypatch, 10)
+    with crowd(directory) as (_, client, _):
+        client.predict("fashion", garment)
+        with pytest.raises(LimitError, match=r"7 of this model's inputs take at least 70 s"):
+            client.predict_batch("fashion", [garment] * 7)
+
+
+def test_the_client_comes_back_when_it_is_told_to(directory, garment, monkeypatch):
+    with (
+        crowd(directory, max_queue_requests=1) as (server, client, pool),
+        Client(server.grpc, retries=99) as patient,
+    ):
+        with held(monkeypatch, "fashion") as batches:
+            first = pool.submit(client.predict, "fashion", garment)
+            eventually(lambda: batches)
+            second = pool.submit(patient.predict, "fashion", garment)
+            eventually(lambda: metric(server, "refusals_total") >= 2)
+        assert first.result() == second.result()
+
+
+def test_expired_and_cancelled_work_is_never_run(directory, garment, monkeypatch):
+    with crowd(directory) as (server, client, pool), grpc.insecure_channel(server.grpc) as channel:
+        with held(monkeypatch, "fashion") as batches:
+            first = pool.submit(client.predict, "fashion", garment)
+            eventually(lambda: batches)
+            request = pb.PredictBatchRequest(model="fashion", inputs=[pb.Input(image=garment)] * 99)
+            call = PredictionServiceStub(channel).PredictBatch.future(request)
+            eventually(lambda: metric(server, "queue_depth", model="fashion") > 0)
+            call.cancel()
+            with Client(server.grpc, timeout=1) as hasty, pytest.raises(DeadlineExceededError):
+                hasty.predict("fashion", garment)
+            eventually(lambda: metric(server, "admitted_requests", model="fashion") == 1)
+        first.result(), client.predict("fashion", garment)
+        assert batches == [1, 1]
+
+
+def test_a_lone_call_passes_a_long_batch(directory, garment, monkeypatch):
+    order, reply = [], Explainer.reply
+    with crowd(directory) as (server, client, pool):
+        monkeypatch.setattr(Explainer, "reply", lambda *a: order.append(a[-1].top_k) or reply(*a))
+        with held(monkeypatch, "fashion") as batches:
+            long = pool.submit(client.predict_batch, "fashion", [garment] * 600, top_k=1)
+            eventually(lambda: batches)
+            lone = pool.submit(client.predict, "fashion", garment, top_k=2)
+            eventually(lambda: metric(server, "admitted_requests", model="fashion") == 2)
+            time.sleep(0.2)  # for it to be decoded
+        lone.result()
+        assert len(long.result()) == 600
+    assert order.index(2) < 300
+
+
+def test_a_large_photo_passes(directory):
+    noise = np.random.default_rng(0).integers(256, size=(6124, 8165), dtype=np.uint8)
+    Image.fromarray(noise).save(file := io.BytesIO(), "JPEG", quality=80)
+    assert file.tell() > 27e6
+    with crowd(directory) as (_, client, _):
+        extent = (
+            client.predict("fashion", file.getvalue()).explanation.terms[0].similarity_map.extent
+        )
+    assert (extent.width, extent.height) == (8165, 6124)
+
+
+def test_each_limit_is_named(directory, garment, monkeypatch):
+    Image.new("1", (9000, 9000)).save(huge := io.BytesIO(), "PNG")
+    with crowd(directory, max_request_mb=2) as (server, client, _):
+        with pytest.raises(LimitError, match=r"3\.0 MiB, over the limit of 2;.*--max-request-mb"):
+            client.predict("fashion", bytes(3 * 2**20))
+        with pytest.raises(InvalidInputError, match="more than 80 megapixels"):
+            client.predict("fashion", huge.getvalue())
+        with pytest.raises(InvalidInputError, match="got 4097; expected at most 4096"):
+            client.predict_batch("fashion", [b""] * 4097)
+
+        monkeypatch.setattr(core, "MAX_REPLY_BYTES", 2**17)
+        with pytest.raises(LimitError, match=r"reply would be about .* limit of 0\.125"):
+            client.predict_batch("fashion", [garment] * 4096)
+        assert metric(server, "predictions_total", model="fashion") < 2000  # it gave up early
+
+
+def test_a_client_that_isnt_ours_gets_the_same_refusals(directory):
+    with serving(directory, max_request_mb=1) as server, grpc.insecure_channel(server.grpc) as ch:
+        for body, code, message in [
+            (bytes(2**21), grpc.StatusCode.RESOURCE_EXHAUSTED, "larger than max .*1048576"),
+            (b"\xff" * 20, grpc.StatusCode.INVALID_ARGUMENT, "not a PredictRequest"),
+        ]:
+            with pytest.raises(grpc.RpcError, match=message) as raised:
+                ch.unary_unary(PREDICT)(body)
+            assert raised.value.code() == code
+        assert wire.REQUEST_ID in dict(raised.value.trailing_metadata())
+
+
+def test_senders_that_never_finish_dont_hold_up_the_rest(directory, penguin_rows):
+    done = threading.Event()
+
+    def nothing():
+        done.wait(60)
+        yield from ()
+
+    with crowd(directory) as (server, client, _), grpc.insecure_channel(server.grpc) as channel:
+        stuck = [channel.stream_unary(PREDICT).future(nothing()) for _ in range(12)]
+        time.sleep(0.2)
+        assert client.predict("penguins", penguin_rows[0]).label == "Adelie"
+        assert not any(call.done() for call in stuck)
+        done.set()
