@@ -1,0 +1,48 @@
+# The server, without PyTorch. See docs/deployment.md.
+
+# Any glibc image whose python3 is 3.11 or newer and has venv.
+ARG BASE=docker.io/library/python:3.11-slim-bookworm
+
+
+FROM ${BASE} AS dependencies
+ARG DEVICE=cpu
+ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+# pip has an environment of its own, so that it stays out of the server's.
+RUN python3 -m venv /opt/pip && python3 -m venv --without-pip /opt/conceptserve
+WORKDIR /source
+COPY pyproject.toml deploy/image_requirements.py ./
+RUN python3 image_requirements.py "${DEVICE}" > requirements.txt \
+    && /opt/pip/bin/pip --python /opt/conceptserve/bin/python install \
+        --only-binary :all: --requirement requirements.txt
+
+
+FROM dependencies AS package
+COPY . .
+RUN /opt/pip/bin/pip --python /opt/conceptserve/bin/python install --no-deps --root /package .
+
+
+FROM ${BASE}
+ARG DEVICE=cpu
+# Two layers, so that a change of code doesn't ship the libraries again.
+COPY --from=dependencies /opt/conceptserve /opt/conceptserve
+COPY --from=package /package/opt/conceptserve /opt/conceptserve
+WORKDIR /models
+# The device is named, so that a CUDA image without a GPU fails instead of serving slowly.
+ENV PATH=/opt/conceptserve/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin \
+    ORT_DISABLE_TELEMETRY=1 \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    CONCEPTSERVE_DEVICE=${DEVICE} \
+    CONCEPTSERVE_DIRECTORY=/models \
+    CONCEPTSERVE_HOST=0.0.0.0 \
+    CONCEPTSERVE_GRPC_PORT=8001 \
+    CONCEPTSERVE_METRICS_PORT=8002
+# A number, since Kubernetes can't verify runAsNonRoot from a name.
+USER 65532:65532
+EXPOSE 8001 8002
+HEALTHCHECK --interval=10s --timeout=5s --start-period=2m CMD ["python3", "-I", "-S", "-c", \
+    "import os, urllib.request as http; \
+    get = http.build_opener(http.ProxyHandler({})).open; \
+    server = 'http://127.0.0.1:' + os.environ['CONCEPTSERVE_METRICS_PORT']; \
+    get(server + '/healthz'); get(server + '/readyz')"]
+ENTRYPOINT ["conceptserve"]
+CMD ["serve"]
