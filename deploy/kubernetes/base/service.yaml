@@ -1,0 +1,8 @@
+# Without the metrics port, which has no TLS or token. Prometheus scrapes the pods.
+apiVersion: v1
+kind: Service
+metadata:
+  name: conceptserve
+spec:
+  ports:
+    - { name: grpc, port: 8001, targetPort: grpc, appProtocol: tls }
