@@ -12,7 +12,7 @@ PROTOC = .venv/protoc/bin/python -m grpc_tools.protoc -I protos \
 export ORT_DISABLE_TELEMETRY := 1
 
 .DELETE_ON_ERROR:
-.PHONY: demo install test lint stubs check-stubs demo-bundles
+.PHONY: demo install test lint stubs check-stubs check-deploy check-image demo-bundles
 
 demo: .venv/.serve  ## Serve the demo models and print an explanation from each. Needs no torch.
 	@$(BIN)/conceptserve demo
@@ -34,6 +34,13 @@ check-stubs: .venv/protoc/.$(GRPCIO_TOOLS)
 	rm -rf .venv/stubs && mkdir .venv/stubs
 	$(call PROTOC,.venv/stubs)
 	diff -r -x __init__.py -x __pycache__ .venv/stubs/conceptserve/v1 service/conceptserve/v1
+
+# docs/deployment.md says where to get the programs that these two need.
+check-deploy: .venv/.dev  ## Needs kube-apiserver, etcd, kubectl, docker-compose and Prometheus.
+	$(BIN)/pytest deploy/checks/test_manifests.py deploy/checks/test_monitoring.py
+
+check-image: .venv/.dev  ## Build and run both images; DEVICE=cpu for one. Needs buildah.
+	$(BIN)/pytest -s deploy/checks/test_image.py $(if $(DEVICE),-k '[$(DEVICE)]')
 
 demo-bundles: .venv/.dev  ## Retrain the models in exported/. Needs Fashion-MNIST's IDX files.
 	rm -rf .venv/demo && mkdir -p .venv/demo/fashion

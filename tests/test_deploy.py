@@ -1,0 +1,74 @@
+"""The files in deploy/ name what the server really has. deploy/checks/ runs them for real."""
+
+import json
+import re
+import urllib.request
+from pathlib import Path
+
+import pytest
+import typer
+import yaml
+
+from conceptserve.cli.app import app
+from servers import serving
+
+ROOT = Path(__file__).parents[1]
+DEPLOY = ROOT / "deploy"
+
+
+def dashboard_targets():
+    panels = json.loads((DEPLOY / "grafana/conceptserve.json").read_text())["panels"]
+    return [target for panel in panels for target in panel.get("targets", [])]
+
+
+def alert_rules():
+    groups = yaml.safe_load((DEPLOY / "prometheus/alerts.yml").read_text())["groups"]
+    return [rule for group in groups for rule in group["rules"]]
+
+
+def adapter_rule():
+    (rule,) = yaml.safe_load((DEPLOY / "prometheus/adapter.yml").read_text())["rules"]
+    return rule
+
+
+def metric_names(query):
+    """The words left without matchers, ranges, label lists, functions and operators."""
+    rest = re.sub(r"\{.*?\}|\[.*?\]|\b(by|on|without) \(.*?\)", "", query)
+    return set(re.findall(r"\b[A-Za-z_]\w*\b(?!\s*\()", rest)) - {"and", "or", "unless"}
+
+
+@pytest.fixture(scope="module")
+def exposed():
+    with (
+        serving(ROOT / "exported", only=("fashion", "penguins")) as server,
+        urllib.request.urlopen(f"{server.metrics}/metrics") as reply,
+    ):
+        types = re.findall(r"^# TYPE (\S+) (\S+)", reply.read().decode(), re.MULTILINE)
+    return {
+        name + suffix
+        for name, kind in types
+        for suffix in (["_bucket", "_count", "_sum"] if kind == "histogram" else [""])
+    }
+
+
+@pytest.mark.skipif(not Path("/proc/self").exists(), reason="process_* metrics need Linux")
+def test_queries_name_only_metrics_that_the_server_exposes(exposed):
+    queries = [item["expr"] for item in dashboard_targets() + alert_rules()]
+    queries += [adapter_rule()["seriesQuery"], adapter_rule()["metricsQuery"]]
+    for query in queries:
+        assert metric_names(query), query
+        assert metric_names(query) - exposed - {"up"} == set(), query
+
+
+def test_variables_are_settings_of_serve():
+    settings = {p.envvar for p in typer.main.get_command(app).commands["serve"].params}
+    files = [ROOT / "Dockerfile", ROOT / "docs/deployment.md", *DEPLOY.rglob("*.yaml")]
+    used = {name for file in files for name in re.findall(r"CONCEPTSERVE_\w+", file.read_text())}
+    assert used
+    assert used - settings == set()
+
+
+def test_the_autoscaler_asks_for_the_metric_that_the_adapter_makes():
+    autoscaler = yaml.safe_load((DEPLOY / "kubernetes/base/autoscaler.yaml").read_text())
+    names = [metric["pods"]["metric"]["name"] for metric in autoscaler["spec"]["metrics"]]
+    assert names == [adapter_rule()["name"]["as"]]
