@@ -22,6 +22,14 @@ from servers import metric, serve_command
 from test_deploy import DEPLOY, ROOT, adapter_rule, alert_rules, dashboard_targets
 
 CONFIGS = DEPLOY / "prometheus"
+# These appear with their first event, and a rate needs a second scrape after that.
+LATE_SERIES = [
+    "conceptserve_drift",
+    "rate(conceptserve_failed_batch_inputs_total[1m])",
+    "rate(conceptserve_refusals_total[1m])",
+    "rate(conceptserve_request_duration_seconds_count[1m])",
+    'rate(conceptserve_requests_total{code="RESOURCE_EXHAUSTED"}[1m])',
+]
 
 
 @pytest.fixture(scope="module")
@@ -60,9 +68,9 @@ def scraping(config, server, folder):
         with urllib.request.urlopen(url) as reply:
             return json.load(reply)["data"]
 
-    def refusals_rose():
+    def counters_rose():
         send_traffic(server)
-        return query(api, "rate(conceptserve_refusals_total[1m]) > 0 and on () conceptserve_drift")
+        return all(query(api, f"{series} > 0") for series in LATE_SERIES)
 
     config["scrape_configs"][0]["scrape_interval"] = "1s"
     (folder / "config.yml").write_text(yaml.safe_dump(config))
@@ -71,7 +79,7 @@ def scraping(config, server, folder):
     flags = ["--config.file=config.yml", "--storage.tsdb.path=data", "--log.level=warn"]
     with background("prometheus", *flags, f"--web.listen-address={address}", cwd=folder):
         eventually(lambda: query(api, "up == 1"))
-        eventually(refusals_rose, seconds=30)
+        eventually(counters_rose, seconds=30)
         yield api
 
 
