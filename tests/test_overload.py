@@ -50,7 +50,7 @@ def pretend_each_input_takes(monkeypatch, seconds):
         ("requests", {"max_queue_requests": 3}, None),
         ("bytes", {"max_queue_mb": 1}, None),
         ("wait", {"max_queue_seconds": 12}, None),
-        ("deadline", {}, 15),
+        ("deadline", {}, 25),
     ],
 )
 def test_a_full_model_refuses_with_a_hint_and_the_others_go_on(

@@ -1,12 +1,12 @@
 """python -m benchmarks.faults SCENARIO BUNDLE [--images FOLDER]"""
 
-import asyncio
 import json
 import tempfile
 from pathlib import Path
 from typing import Literal
 
 import typer
+import uvloop
 
 from benchmarks.faults.mixed import mixed
 from benchmarks.faults.overload import overload
@@ -30,7 +30,7 @@ def main(
 ) -> None:
     """Runs one scenario on copies of BUNDLE, with JPEGs from --images or else its own examples."""
     with tempfile.TemporaryDirectory() as folder:
-        figures = asyncio.run(SCENARIOS[scenario](Rig(bundle, Path(folder), images)))
+        figures = uvloop.run(SCENARIOS[scenario](Rig(bundle, Path(folder), images)))
     print(json.dumps(figures, indent=1))
 
 

@@ -7,11 +7,10 @@ from contextlib import suppress
 
 import grpc
 
-from benchmarks.faults.rig import MODEL, Rig
+from benchmarks.faults.rig import MODEL, SERVICE, Rig, request_bytes
 from conceptserve import AsyncClient, Prediction, wire
 from conceptserve.v1 import prediction_pb2 as pb
 
-_SERVICE = "/conceptserve.v1.PredictionService/"
 _SHARES = {
     "good": 550,
     "good batch with a bad input": 50,
@@ -31,10 +30,10 @@ async def mixed(rig: Rig, count: int = 100_000, callers: int = 32, limit_mb: int
     plan, outcomes, memory = enumerate([*_SHARES, *kinds]), defaultdict(Counter), []
     good = [wire.input_message(value) for value in rig.inputs]
     too_many = pb.PredictBatchRequest(model=MODEL, inputs=[pb.Input()] * 5000).SerializeToString()
-    too_large = _request(pb.Input(image=bytes(limit_mb * 2**20)))
+    too_large = request_bytes(pb.Input(image=bytes(limit_mb * 2**20)))
 
     async def send(body: bytes, method="Predict", timeout=60.0, cancel_after=None) -> str:
-        call = channel.unary_unary(_SERVICE + method)(body, timeout=timeout)
+        call = channel.unary_unary(SERVICE + method)(body, timeout=timeout)
         if cancel_after is not None:
             await asyncio.sleep(cancel_after)
             call.cancel()
@@ -55,12 +54,12 @@ async def mixed(rig: Rig, count: int = 100_000, callers: int = 32, limit_mb: int
             "good": lambda: rig.call(client, index),
             "good batch with a bad input": lambda: batch(index),
             "not protobuf": lambda: send(b"\xff" * 11 + draw.randbytes(50)),
-            "damaged input": lambda: send(_request(_damaged(message, draw))),
-            "unknown model": lambda: send(_request(message, model=f"made-up-{index}")),
+            "damaged input": lambda: send(request_bytes(_damaged(message, draw))),
+            "unknown model": lambda: send(request_bytes(message, model=f"made-up-{index}")),
             "too many inputs": lambda: send(too_many, "PredictBatch"),
             "too large": lambda: send(too_large),
-            "cancelled": lambda: send(_request(message), cancel_after=draw.uniform(0, 0.02)),
-            "expired": lambda: send(_request(message), timeout=draw.uniform(0, 0.02)),
+            "cancelled": lambda: send(request_bytes(message), cancel_after=draw.uniform(0, 0.02)),
+            "expired": lambda: send(request_bytes(message), timeout=draw.uniform(0, 0.02)),
         }[kind]()
 
     async def caller():
@@ -83,10 +82,6 @@ async def mixed(rig: Rig, count: int = 100_000, callers: int = 32, limit_mb: int
         "errors_logged": errors[:5],
         "exit_code": exit_code,
     }
-
-
-def _request(message: pb.Input, model: str = MODEL) -> bytes:
-    return pb.PredictRequest(model=model, input=message).SerializeToString()
 
 
 def _damaged(message: pb.Input, draw: random.Random) -> pb.Input:

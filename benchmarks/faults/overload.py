@@ -5,8 +5,11 @@ import statistics
 from collections import Counter
 from time import perf_counter
 
-from benchmarks.faults.rig import Rig, Server
-from conceptserve import AsyncClient
+import grpc
+
+from benchmarks.faults.rig import SERVICE, Rig, Server, request_bytes
+from conceptserve import wire
+from conceptserve.v1 import prediction_pb2 as pb
 
 _NORMAL_CALLERS = 16
 _PAUSE = 1
@@ -18,13 +21,14 @@ async def overload(
     burst = seconds / 6  # what is sent during the opening burst is left out
     with rig.server(*flags) as server:
         before = await _normal_rate(rig, server, seconds / 3)
-        async with AsyncClient(server.address, timeout=deadline, retries=0) as client:
-            idle = statistics.median([(await _timed(rig, client, i))[1] for i in range(9)])
+        async with grpc.aio.insecure_channel(server.address) as channel:
+            send = _sender(rig, channel, deadline)
+            idle = statistics.median([(await send(index))[1] for index in range(9)])
             calls, probes, start = [], [], perf_counter()
 
             async def caller(index: int):
                 while (sent := perf_counter() - start) < seconds:
-                    outcome, took = await _timed(rig, client, index)
+                    outcome, took = await send(index)
                     calls.append((sent, outcome, took))
                     if outcome != "right":
                         await asyncio.sleep(_PAUSE)
@@ -37,7 +41,7 @@ async def overload(
                     await asyncio.sleep(_PAUSE)
 
             await asyncio.gather(prober(), *map(caller, range(callers)))
-            next_outcome, next_took = await _timed(rig, client, 0)
+            next_outcome, next_took = await send(0)
         normal = (before + await _normal_rate(rig, server, seconds / 3)) / 2
 
     steady = [(outcome, took) for sent, outcome, took in calls if sent >= burst]
@@ -58,9 +62,20 @@ async def overload(
     }
 
 
-async def _timed(rig: Rig, client: AsyncClient, index: int) -> tuple[str, float]:
-    start = perf_counter()
-    return await rig.call(client, index), perf_counter() - start
+def _sender(rig: Rig, channel: grpc.aio.Channel, deadline: float):
+    """A plain gRPC caller, which knows nothing of our hints and takes little of the cores."""
+    predict = channel.unary_unary(SERVICE + "Predict")
+    bodies = [request_bytes(wire.input_message(value)) for value in rig.inputs]
+
+    async def send(index: int) -> tuple[str, float]:
+        start = perf_counter()
+        call = predict(bodies[index % len(bodies)], timeout=deadline)
+        if (code := await call.code()) != grpc.StatusCode.OK:
+            return code.name, perf_counter() - start
+        right = rig.is_right(index, wire.prediction(pb.PredictResponse.FromString(await call)))
+        return "right" if right else "wrong", perf_counter() - start
+
+    return send
 
 
 async def _normal_rate(rig: Rig, server: Server, seconds: float) -> float:

@@ -19,8 +19,10 @@ import numpy as np
 import conceptserve
 from conceptserve.bundle.reading import open_bundle
 from conceptserve.inputs.images import encode_image, image_from_pixels
+from conceptserve.v1 import prediction_pb2 as pb
 
 MODEL = "model"
+SERVICE = "/conceptserve.v1.PredictionService/"
 _SAMPLES = 32
 
 
@@ -140,6 +142,10 @@ class Server:
     async def stop(self) -> int:
         self.process.terminate()
         return await asyncio.to_thread(self.process.wait, 120)
+
+
+def request_bytes(message: pb.Input, model: str = MODEL) -> bytes:
+    return pb.PredictRequest(model=model, input=message).SerializeToString()
 
 
 def free_port() -> int:

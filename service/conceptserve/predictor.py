@@ -18,6 +18,8 @@ from conceptserve.bundle.manifest import (
     PEAK_PATCHES,
     PROFILE_FILE,
     RELEVANCES,
+    ImageSpec,
+    InputSpec,
 )
 from conceptserve.bundle.reading import Bundle
 from conceptserve.errors import BundleError, ConceptServeError, DeviceError
@@ -29,13 +31,6 @@ from conceptserve.runtime.sessions import Outputs, open_session
 
 # Relative to a tensor's largest value. Leaves room for another device's order of addition.
 REPLAY_TOLERANCE = 2e-3
-# On a CPU, larger batches of images are no faster, and everyone in them waits for the last.
-_DEFAULT_MAX_BATCH = {
-    ("image", "cpu"): 4,
-    ("image", "cuda"): 64,
-    ("table", "cpu"): 256,
-    ("table", "cuda"): 256,
-}
 
 
 class Predictor:
@@ -50,11 +45,12 @@ class Predictor:
         device: Device,
         max_batch: int | None = None,
         threads: int | None = None,
+        crowded: bool = False,
     ) -> None:
         manifest, spec = bundle.manifest, bundle.manifest.input
         self.bundle = bundle
         self.device = device
-        self.max_batch = max_batch or _DEFAULT_MAX_BATCH[spec.kind, device]
+        self.max_batch = max_batch or _default_max_batch(spec, device)
         self.decoder = Decoder(spec)
         self.explainer = Explainer(bundle, self.decoder.rows)
 
@@ -67,7 +63,8 @@ class Predictor:
             self._varying.append(EXEMPLAR_DISTANCES)
         try:
             model = bundle.path / MODEL_FILE
-            self._session = open_session(model, spec, device, self.max_batch, threads)
+            self._session = open_session(model, spec, device, self.max_batch, threads, crowded)
+            self.lanes = self._session.lanes
             self.constants = self._session.run(np.zeros((1, *spec.shape), spec.dtype), constant)
             self.seconds_per_input = self._replay()
             self.profile = None
@@ -123,6 +120,13 @@ class Predictor:
             for row, tensor in enumerate(batch):
                 self.explainer.reply(outputs, row, Decoded(tensor), question)  # checks the sum
         return fastest
+
+
+def _default_max_batch(spec: InputSpec, device: Device) -> int:
+    if not isinstance(spec, ImageSpec):
+        return 256
+    # On a CPU, a batch of photos is no faster than each alone, and all wait for the last.
+    return 64 if device == "cuda" else min(max(2**14 // (spec.height * spec.width), 1), 16)
 
 
 def _failed_trial(bundle: Bundle, error: Exception) -> BundleError:

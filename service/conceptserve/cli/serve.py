@@ -1,6 +1,6 @@
 """conceptserve serve"""
 
-import asyncio
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -95,6 +95,11 @@ def serve(
     from conceptserve.server.lifecycle import serve_until_signalled
     from conceptserve.server.metrics import Metrics
 
+    if sys.platform == "win32":
+        from asyncio import run
+    else:
+        from uvloop import run  # takes about a fifth less of a core for each call
+
     metrics = Metrics()
     with logging_to_stderr(log_format, log_level, metrics.lost_log_lines.inc):
-        asyncio.run(serve_until_signalled(Settings(**flags), metrics))
+        run(serve_until_signalled(Settings(**flags), metrics))

@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Generic, TypeVar
 
+from conceptserve.runtime.priority import yield_to_the_loop
+
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
@@ -14,7 +16,7 @@ _CLOSE_SECONDS = 5  # a stalled run must not hold up the exit
 
 
 class Batcher(Generic[Job, Result]):
-    """Runs jobs on one thread, taking as a batch whatever arrived while it was busy.
+    """Runs jobs on `lanes` threads. Each takes as a batch whatever arrived while all were busy.
 
     A lone job therefore starts at once, and batches grow with the load. `process` gives one
     result for each job; if it raises, the jobs are run again singly so that only the culprit fails.
@@ -23,17 +25,29 @@ class Batcher(Generic[Job, Result]):
     """
 
     def __init__(
-        self, process: Callable[[list[Job]], Sequence[Result]], max_batch: int, name: str
+        self,
+        process: Callable[[list[Job]], Sequence[Result]],
+        max_batch: int,
+        name: str,
+        lanes: int = 1,
     ) -> None:
         self._process = process
         self.max_batch = max_batch
-        self.busy_since: float | None = None  # when the batch that is running began
+        self._began: list[float | None] = [None] * lanes  # when each one's batch did
         self._loop = asyncio.get_running_loop()
         self._waiting: deque[tuple[Job, asyncio.Future[Result]]] = deque()
         self._changed = threading.Condition()
         self._closed = False
-        self._thread = threading.Thread(target=self._work, name=name, daemon=True)
-        self._thread.start()
+        self._threads = [
+            threading.Thread(target=self._work, args=[lane], name=name, daemon=True)
+            for lane in range(lanes)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def running_since(self) -> list[float]:
+        """When each batch that is now running began. Any thread may ask."""
+        return [began for began in self._began if began is not None]
 
     def depth(self) -> int:
         return len(self._waiting)
@@ -43,23 +57,26 @@ class Batcher(Generic[Job, Result]):
         futures: list[asyncio.Future[Result]] = [self._loop.create_future() for _ in jobs]
         with self._changed:
             self._waiting.extend(zip(jobs, futures, strict=True))
-            self._changed.notify()
+            self._changed.notify(-(-len(jobs) // self.max_batch))
         return futures
 
     async def close(self) -> None:
-        """Finishes the queued jobs and ends the thread."""
+        """Finishes the queued jobs and ends the threads."""
         with self._changed:
             self._closed = True
-            self._changed.notify()
-        await asyncio.to_thread(self._thread.join, _CLOSE_SECONDS)
+            self._changed.notify_all()
+        deadline = monotonic() + _CLOSE_SECONDS
+        for thread in self._threads:
+            await asyncio.to_thread(thread.join, max(deadline - monotonic(), 0))
 
-    def _work(self) -> None:
+    def _work(self, lane: int) -> None:
+        yield_to_the_loop()
         while batch := self._next_batch():
             jobs, futures = zip(*batch, strict=True)
-            self.busy_since = monotonic()
+            self._began[lane] = monotonic()
             # One wake-up of the loop for the whole batch.
             self._loop.call_soon_threadsafe(_deliver, futures, self._run(list(jobs)))
-            self.busy_since = None
+            self._began[lane] = None
             del batch, jobs, futures  # or they would keep a replaced model in memory
 
     def _next_batch(self) -> list[tuple[Job, asyncio.Future[Result]]]:

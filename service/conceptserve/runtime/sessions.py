@@ -26,22 +26,35 @@ _CUDA_OPTIONS = {
 
 
 class Session(Protocol):
+    lanes: int  # how many runs at once make the best use of the device
+
     def run(self, batch: np.ndarray, names: Sequence[str]) -> Outputs:
         """Returns the named outputs, in host memory. Safe to call from any thread."""
 
 
 def open_session(
-    model: Path, spec: InputSpec, device: Device, max_batch: int, threads: int | None = None
+    model: Path,
+    spec: InputSpec,
+    device: Device,
+    max_batch: int,
+    threads: int | None = None,
+    crowded: bool = False,
 ) -> Session:
-    """Opens a session and runs it, so that no request pays for the first allocations."""
+    """Opens a session and runs it, so that no request pays for the first allocations.
+
+    A `crowded` one expects several runs at once.
+    """
     if device == "cpu":
         # A table model takes microseconds, less than waking a second thread does.
         threads = threads or (usable_cores() if spec.kind == "image" else 1)
-        return CpuSession(model, spec, max_batch, threads)
+        kind = SharedCpuSession if crowded and threads > 1 else CpuSession
+        return kind(model, spec, max_batch, threads)
     return PaddedSession(model, spec, max_batch)
 
 
 class CpuSession:
+    lanes = 1
+
     def __init__(self, model: Path, spec: InputSpec, max_batch: int, threads: int) -> None:
         self._input = spec.tensor_name
         self._session = ort.InferenceSession(model, _options(threads), ["CPUExecutionProvider"])
@@ -51,12 +64,39 @@ class CpuSession:
         return dict(zip(names, self._session.run(names, {self._input: batch}), strict=True))
 
 
+class SharedCpuSession:
+    """Gives a lone run every core, and concurrent runs one each. Holds the weights twice.
+
+    The threads of one run wait for each other after every operator, so they lose much of their
+    time once anything else wants a core. Runs side by side lose none.
+    """
+
+    def __init__(self, model: Path, spec: InputSpec, max_batch: int, threads: int) -> None:
+        self.lanes = threads
+        self._wide = CpuSession(model, spec, max_batch, threads)
+        self._narrow = CpuSession(model, spec, max_batch, 1)
+        self._running = 0
+        self._lock = threading.Lock()
+
+    def run(self, batch: np.ndarray, names: Sequence[str]) -> Outputs:
+        with self._lock:
+            session = self._narrow if self._running else self._wide
+            self._running += 1
+        try:
+            return session.run(batch, names)
+        finally:
+            with self._lock:
+                self._running -= 1
+
+
 class PaddedSession:
     """Pads each batch to one of a few sizes, each with a session and a device buffer of its own.
 
     A CUDA convolution plans again whenever its input's shape changes, which takes many times as
     long as the inference. Here no session ever sees a second shape.
     """
+
+    lanes = 1
 
     def __init__(self, model: Path, spec: InputSpec, max_batch: int) -> None:
         self._slots = [_Slot(model, spec, size) for size in padded_sizes(max_batch)]
@@ -129,6 +169,7 @@ def _preload_cuda_libraries() -> None:
 def _options(threads: int) -> ort.SessionOptions:
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
+    options.log_severity_level = 4  # its errors also come as exceptions, and its lines aren't JSON
     # Spin between the operators of one run, but not after it: decoding needs those cores.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     return options

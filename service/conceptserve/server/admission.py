@@ -1,5 +1,6 @@
 """Deciding, before any decoding, whether one model can take a call."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,8 +12,11 @@ from conceptserve.server.metrics import Metrics
 from conceptserve.server.settings import MB, Settings
 
 # The pace varies, and an answer that comes just too late has cost as much as one in time.
-_HEADROOM = 1.25
+_HEADROOM = 1.5
 _DECODE_SECONDS_PER_BYTE = 2e-8  # a first guess, from JPEG
+_WARNING_SECONDS = 10
+
+log = logging.getLogger(__name__)
 
 
 class Pace:
@@ -69,6 +73,7 @@ class Admission:
         self.decode = Pace(_DECODE_SECONDS_PER_BYTE)
         self._name, self._settings, self._decoders = name, settings, decoders
         self._short, self._long = _Backlog(), _Backlog()
+        self._quiet_until = 0.0
         self._refusals = {
             reason: metrics.refusals.labels(name, reason)
             for reason in ("deadline", "wait", "requests", "bytes")
@@ -98,6 +103,9 @@ class Admission:
     def refusal(self, reason: str, why: str, inputs: int = 1) -> OverloadedError:
         """Counts a refusal. Any thread may call it."""
         self._refusals[reason].inc()
+        if (now := monotonic()) > self._quiet_until:
+            self._quiet_until = now + _WARNING_SECONDS
+            log.warning("%s is refusing calls: %s", self._name, why, extra={"model": self._name})
         # By then half of the queue has gone, and the model has not yet run out of work.
         after = min(max(self.expected_wait(inputs) / 2, 0.05), self._settings.max_queue_seconds)
         return OverloadedError(

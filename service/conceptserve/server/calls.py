@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from time import monotonic
 
-from conceptserve.errors import ConceptServeError
+from conceptserve.errors import ConceptServeError, OverloadedError
 from conceptserve.server.metrics import UNKNOWN_MODEL, Metrics
 from conceptserve.wire import REQUEST_ID_PATTERN
 
@@ -32,12 +32,14 @@ class Call:
 @contextmanager
 def recorded(call: Call, metrics: Metrics) -> Iterator[None]:
     """Counts and logs a call. Never an error's message, which may quote the input."""
-    code = "INTERNAL"
+    code, level = "INTERNAL", logging.INFO
     try:
         yield
         code = "OK"
     except ConceptServeError as error:
         code = error.code.name
+        if isinstance(error, OverloadedError):  # a line each would add to the overload
+            level = logging.DEBUG
         raise
     except asyncio.CancelledError:  # the client left, or its deadline passed
         code = "CANCELLED"
@@ -47,7 +49,7 @@ def recorded(call: Call, metrics: Metrics) -> Iterator[None]:
         if call.method.startswith("Predict"):
             metrics.requests.labels(call.model, code).inc()
             metrics.request_seconds.labels(call.model).observe(seconds)
-        if log.isEnabledFor(logging.INFO):
+        if log.isEnabledFor(level):
             fields = {
                 "request_id": call.id,
                 "method": call.method,
@@ -57,7 +59,7 @@ def recorded(call: Call, metrics: Metrics) -> Iterator[None]:
                 "seconds": round(seconds, 6),
                 "bytes": call.size,
             }
-            log.info("%s %s %s", call.method, call.model, code, extra=fields)
+            log.log(level, "%s %s %s", call.method, call.model, code, extra=fields)
 
 
 def public_error(error: BaseException, call: Call) -> ConceptServeError:

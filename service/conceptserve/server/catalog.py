@@ -20,6 +20,7 @@ from conceptserve.errors import (
 from conceptserve.predictor import Predictor
 from conceptserve.runtime.devices import on_device
 from conceptserve.runtime.memory import release_freed_memory
+from conceptserve.runtime.priority import yield_to_the_loop
 from conceptserve.server.calls import Call
 from conceptserve.server.metrics import Metrics
 from conceptserve.server.pipeline import Pipeline
@@ -40,7 +41,7 @@ class Catalog:
         self.shelved: Mapping[str, Shelf] = {}
         self.rejections: tuple[Rejection, ...] = ()
         self._settings, self._metrics = settings, metrics
-        self._loader = ThreadPoolExecutor(1, "load")
+        self._loader = ThreadPoolExecutor(1, "load", yield_to_the_loop)
         self._wanted = asyncio.Event()  # a request is waiting for a version
         self._next_scan = asyncio.Event()  # set when a scan that has not yet begun is over
         self._leaving: list[Pipeline] = []

@@ -35,7 +35,7 @@ class Health:
         if now - self._beat > self._stall_seconds + _BEAT_SECONDS:
             return "the event loop has stalled"
         for name, pipeline in self._catalog.pipelines.items():
-            if now - (pipeline.batcher.busy_since or now) > self._stall_seconds:
+            if now - min(pipeline.batcher.running_since(), default=now) > self._stall_seconds:
                 return f"{name!r} has been on one batch for over {self._stall_seconds:g} s"
         return ""
 

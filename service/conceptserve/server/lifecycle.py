@@ -89,6 +89,7 @@ async def serve_until_signalled(settings: Settings, metrics: Metrics) -> None:
     for number in numbers:  # Windows has no loop.add_signal_handler
         signal.signal(number, on_signal)
     gc.freeze()  # the imported modules, which would make each full collection a long pause
+    gc.set_threshold(10_000)  # each call makes hundreds of objects, and few outlive it
     async with running(settings, metrics):
         await stop.wait()
         log.info("stopping")

@@ -16,6 +16,7 @@ from conceptserve.inputs.decoding import Decoded
 from conceptserve.predictor import Predictor
 from conceptserve.runtime.batching import Batcher
 from conceptserve.runtime.devices import usable_cores
+from conceptserve.runtime.priority import yield_to_the_loop
 from conceptserve.server.admission import Admission, Pace
 from conceptserve.server.calls import Call
 from conceptserve.server.metrics import Metrics, ModelMetrics
@@ -63,9 +64,9 @@ class Pipeline:
         self._cores = usable_cores()
         self._hashes = settings.decision_log is not None
         self._metrics = ModelMetrics(metrics, name)
-        self._decoders = ThreadPoolExecutor(self._cores, f"decode-{name}")
+        self._decoders = ThreadPoolExecutor(self._cores, f"decode-{name}", yield_to_the_loop)
         self._long_calls = asyncio.Lock()
-        self.batcher = Batcher(self._answer, default.max_batch, f"model-{name}")
+        self.batcher = Batcher(self._answer, default.max_batch, f"model-{name}", default.lanes)
         self.admission = Admission(name, settings, self._cores, metrics)
         self.device_lost = False
         self.set_default(default)
@@ -73,7 +74,7 @@ class Pipeline:
     def set_default(self, predictor: Predictor) -> None:
         manifest, batch = predictor.bundle.manifest, predictor.max_batch
         self.batcher.max_batch = batch
-        self.admission.window = 2 * (batch if predictor.decoder.rows else max(batch, self._cores))
+        self.admission.window = 2 * max(batch * predictor.lanes, self._cores)
         self.admission.compute = Pace(predictor.seconds_per_input)
         for label in manifest.classes:
             self._metrics.predictions(label)
@@ -167,10 +168,15 @@ class Pipeline:
         return jobs
 
     def _answer(self, jobs: list[_Job]) -> list[Outcome]:
-        """Runs on the batcher's thread."""
+        """Runs on the batcher's threads."""
         outcomes: dict[int, Outcome] = {}
         by_version: dict[Predictor, list[int]] = {}
-        done_at = monotonic() + len(jobs) * self.admission.compute.best
+        pace = self.admission.compute
+        # A job that may finish too late gives way to others. With none waiting, it has its chance.
+        each = (
+            pace.seconds * len(self.batcher.running_since()) if self.batcher.depth() else pace.best
+        )
+        done_at = monotonic() + len(jobs) * each
         for index, job in enumerate(jobs):
             if job.order.call.deadline < done_at:
                 outcomes[index] = self.admission.refusal("deadline", "the queue moved too slowly")
@@ -215,5 +221,6 @@ class Pipeline:
                 metrics.predictions(reply.label).inc()
                 outcomes.append(Answer(reply, job.input_sha256))
             metrics.explain.observe(monotonic() - explaining)
-        self.admission.compute.record(monotonic() - start, len(jobs))
+        side_by_side = len(self.batcher.running_since())
+        self.admission.compute.record((monotonic() - start) / side_by_side, len(jobs))
         return outcomes
