@@ -94,7 +94,12 @@ def shift(record, name, by):
         ("unreadable", lambda r: r[-1].pop("classes")),
         ("model", lambda r: r[0].update(model_sha256="0" * 64)),
         ("model", lambda r: shift(r[0], "relevance", 0.5)),
-        ("rerun", lambda r: shift(r[0], "activation", 0.1)),
+        ("model", lambda r: r[0].update(version=2)),
+        ("model", lambda r: r[0].update(model="penguins")),
+        ("model", lambda r: r[0]["explanation"]["terms"][0].update(value="similarity 9.99")),
+        ("rerun", lambda r: r[1]["explanation"]["terms"][0].update(value="1")),
+        ("rerun", lambda r: r[0]["explanation"]["terms"][0]["box"].update(x=99)),
+        ("rerun", lambda r: shift(r[1], "activation", 0.1)),
         ("rerun", lambda r: r[2].update(input_sha256=r[3]["input_sha256"])),
     ],
 )
@@ -103,6 +108,14 @@ def test_a_changed_log_fails(decisions, kind, tamper):
     tamper(records)
     decisions.write_text("".join(json.dumps(record) + "\n" for record in records))
     assert verify(decisions, "--inputs", decisions.parent / "inputs")["problems"] == {kind: 1}
+
+
+def test_a_log_can_be_checked_alone_but_not_if_it_is_empty(decisions):
+    assert CliRunner().invoke(app, ["verify", str(decisions)]).exit_code == 0
+    decisions.write_text(decisions.read_text().replace('"remainder":', '"remainder":9,"x":', 1))
+    assert CliRunner().invoke(app, ["verify", str(decisions)]).exit_code == 1
+    decisions.write_text("\n")
+    assert "no decisions" in str(CliRunner().invoke(app, ["verify", str(decisions)]).exception)
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")

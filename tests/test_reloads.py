@@ -47,7 +47,9 @@ def test_a_call_ends_on_the_version_that_it_began_on_and_that_is_then_freed(
     directory, penguin_rows, monkeypatch
 ):
     alive, construct = weakref.WeakSet(), Predictor.__init__
-    monkeypatch.setattr(Predictor, "__init__", lambda s, *a: alive.add(s) or construct(s, *a))
+    monkeypatch.setattr(
+        Predictor, "__init__", lambda s, *a, **k: alive.add(s) or construct(s, *a, **k)
+    )
     with watching(directory / "penguins") as (server, client), ThreadPoolExecutor(1) as pool:
         with held(monkeypatch, "penguins") as batches:
             begun = pool.submit(client.predict_batch, "penguins", penguin_rows * 3)
@@ -176,3 +178,20 @@ def test_the_server_writes_nothing_in_its_directory(directory, garment):
     with watching(directory) as (_, client):
         client.predict("fashion", garment), client.get_concept("fashion", 0)
     assert listing() == before
+
+
+def test_a_staging_copy_beside_the_versions_of_one_model_does_not_unload_it(directory):
+    model = directory / "penguins"
+    shutil.copytree(model / "1", model / "2.tmp")
+    (model / "latest").symlink_to("1")
+    with watching(model) as (_, client):
+        assert [(m.name, m.version) for m in client.list_models()] == [("penguins", 1)]
+        (model / "2.tmp").rename(model / "2")
+        wait_for_version(client, 2)
+
+
+def test_exemplars_outlast_their_file_being_overwritten(directory):
+    model = conceptserve.load(directory / "fashion")
+    before = model.get_concept(0)
+    (directory / "fashion" / "1" / "exemplars.zip").write_bytes(b"other")
+    assert model.get_concept(0) == before

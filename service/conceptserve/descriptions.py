@@ -37,7 +37,7 @@ def describe_model(bundle: Bundle, device: str) -> pb.Model:
 
 
 def describe_concept(predictor: "Predictor", concept_id: int) -> pb.GetConceptResponse:
-    """Reads the exemplars from disk, so keep it off the event loop."""
+    """Unpacks the exemplars, so keep it off the event loop."""
     bundle = predictor.bundle
     concepts = bundle.manifest.concepts
     if not 0 <= concept_id < len(concepts):

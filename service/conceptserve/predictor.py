@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from io import BytesIO
 from time import perf_counter
 from zipfile import ZipFile
 
@@ -72,9 +73,9 @@ class Predictor:
                 self.profile = Profile(**bundle.arrays(PROFILE_FILE))
                 if not self.profile.fits(len(manifest.concepts)):
                     raise BundleError(f"{PROFILE_FILE} doesn't fit the manifest")
-            # Left open, and closed by the garbage collector.
-            has_images = EXEMPLARS_FILE in manifest.files
-            self.exemplars = ZipFile(bundle.path / EXEMPLARS_FILE) if has_images else None
+            self.exemplars = None
+            if EXEMPLARS_FILE in manifest.files:  # a copy, since the file may be overwritten
+                self.exemplars = ZipFile(BytesIO((bundle.path / EXEMPLARS_FILE).read_bytes()))
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             if device == "cpu":
                 raise _failed_trial(bundle, error) from error

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from conceptserve.cli.arguments import read_inputs
-from conceptserve.errors import InvalidInputError
+from conceptserve.errors import InvalidInputError, listed
 from conceptserve.wire import Input
 
 _SHOWN = 100
@@ -17,7 +17,9 @@ _SHOWN = 100
 
 def verify(
     logs: Annotated[list[Path], typer.Argument(help="Decision logs, oldest first.")],
-    models: Annotated[Path, typer.Option(help="The directory that was served.")] = Path("exported"),
+    models: Annotated[
+        Path | None, typer.Option(help="The directory that was served, to check the log against.")
+    ] = None,
     inputs: Annotated[
         list[Path] | None,
         typer.Option(help="An image, a folder of them, or a CSV or JSON file of rows. Repeatable."),
@@ -34,6 +36,8 @@ def verify(
     """
     from conceptserve.decisions.verifying import Verifier
 
+    if inputs and not models:
+        raise InvalidInputError("--inputs: expected --models with it, to run them on")
     for path in inputs or ():
         if not path.exists():
             raise InvalidInputError(f"--inputs: there is no {path}")
@@ -47,6 +51,8 @@ def verify(
                     typer.echo(f"{problem.where}: {problem.message}")
     tally = verifier.tally
     problems = tally.problems.total()
+    if not tally.records:
+        raise InvalidInputError(f"{listed(map(str, logs))}: got no decisions; expected one a line")
     if as_json:
         typer.echo(json.dumps(vars(tally) | {"first_problems": shown}))
     else:
@@ -54,8 +60,9 @@ def verify(
         typer.echo(
             f"{tally.records:,} records checked, and {tally.rerun:,} of them run again from their "
             f"inputs. Problems: {kinds or 'none'}."
+            + ("" if models else " Pass --models to check them against their models too.")
         )
-    if inputs and tally.records and not tally.rerun and not problems:
+    if inputs and not tally.rerun and not problems:
         raise InvalidInputError("--inputs: none of them is the input of a logged decision")
     raise typer.Exit(int(problems > 0))
 

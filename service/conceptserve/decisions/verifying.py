@@ -17,6 +17,7 @@ from conceptserve.bundle.reading import file_sha256, open_version
 from conceptserve.bundle.versions import is_bundle
 from conceptserve.decisions.records import FORMAT_VERSION, input_sha256
 from conceptserve.errors import ConceptServeError, InvalidInputError, quoted
+from conceptserve.explain.replies import reading
 from conceptserve.local import LocalModel
 from conceptserve.predictor import REPLAY_TOLERANCE, Predictor
 from conceptserve.server.directory import find_models, find_versions
@@ -67,14 +68,16 @@ class _MismatchError(Exception):
 class Verifier:
     """Holds a few models and an index of the inputs, however long the log is."""
 
-    def __init__(self, models: Path, inputs: Callable[[], Iterable[wire.Input]]) -> None:
+    def __init__(self, models: Path | None, inputs: Callable[[], Iterable[wire.Input]]) -> None:
         self.tally = Tally()
-        self._bundles = {
-            file_sha256(path / MANIFEST_FILE): path
-            for folder in find_models(models).values()
-            for path in find_versions(folder).values()
-            if is_bundle(path)
-        }
+        self._has_models = models is not None
+        self._bundles: dict[str, Path] = {}
+        self._places: set[tuple[str, str, int]] = set()  # a copy may stand under several
+        for name, folder in find_models(models).items() if models else ():
+            for version, path in find_versions(folder).items():
+                if is_bundle(path):
+                    self._bundles[sha256 := file_sha256(path / MANIFEST_FILE)] = path
+                    self._places.add((sha256, name, version))
         self._inputs = inputs
         self._last: dict[str, int] = {}  # the sequence number, by writer
         self._model = lru_cache(8)(self._load)
@@ -98,14 +101,21 @@ class Verifier:
             elif record.sequence <= last:
                 yield _MismatchError("gap", "the record is repeated or out of order")
             _check_consistency(record)
+            if not self._has_models:
+                return
             model = self._model(record.model_sha256)
             if isinstance(model, str):
                 raise _MismatchError("model", f"{record.model} version {record.version}: {model}")
             predictor, inputs = model
+            names = [record.model, ""] if record.model == predictor.bundle.name else [record.model]
+            if not any((record.model_sha256, n, record.version) in self._places for n in names):
+                raise _MismatchError(
+                    "model", f"that bundle is not {quoted(record.model)} version {record.version}"
+                )
             _check_constants(record, predictor)
             if record.input_sha256 in inputs:
                 self.tally.rerun += 1
-                _check_rerun(record, LocalModel(predictor), inputs[record.input_sha256])
+                _check_rerun(record, predictor, inputs[record.input_sha256])
         except _MismatchError as mismatch:
             yield mismatch
 
@@ -192,16 +202,20 @@ def _check_constants(record: _Record, predictor: Predictor) -> None:
         index = term.concept_id
         if not 0 <= index < len(manifest.concepts):
             raise _MismatchError("model", f"the model has no concept {index}")
-        if manifest.concepts[index].name != term.concept_name:
+        concept = manifest.concepts[index]
+        if (concept.name, concept.group) != (term.concept_name, term.group):
             raise _MismatchError("model", f"concept {index} is not {quoted(term.concept_name)}")
+        if concept.column is None and term.value != reading(concept, term.activation):
+            raise _MismatchError("model", f"{concept.name!r} doesn't read {quoted(term.value)}")
         if manifest.fixed_relevances:
             relevance = float(signs @ predictor.constants[RELEVANCES][0, :, index])
             what = f"the relevance of {term.concept_name!r}"
             _require_close("model", what, term.relevance, relevance)
 
 
-def _check_rerun(record: _Record, model: LocalModel, value: wire.Input) -> None:
-    logged = record.explanation
+def _check_rerun(record: _Record, predictor: Predictor, value: wire.Input) -> None:
+    logged, model = record.explanation, LocalModel(predictor)
+    concepts = predictor.bundle.manifest.concepts
     try:
         again = model.predict(value, top_k=2**31, label=logged.label, against=logged.against)
     except ConceptServeError as error:
@@ -219,9 +233,25 @@ def _check_rerun(record: _Record, model: LocalModel, value: wire.Input) -> None:
         for name in ("contribution", "activation"):
             what = f"the {name} of {term.concept_name!r}"
             _require_close("rerun", what, getattr(term, name), getattr(now, name))
+        if not _points_at_the_same(term, now, concepts[term.concept_id].column is not None):
+            raise _MismatchError("rerun", f"{term.concept_name!r} shows another part of the input")
     listed = sum(term.contribution for term in logged.terms)
     rest = again.explanation.logit - again.explanation.bias - listed
     _require_close("rerun", "the remainder", logged.remainder, rest, scale=logged.logit)
+
+
+def _points_at_the_same(logged: results.Term, now: results.Term, is_column: bool) -> bool:
+    if is_column:  # a missing number and the mean have one hash
+        return logged.value in (now.value, "unknown") or now.value == "unknown"
+    if logged.box == now.box or not (logged.box and (heat := now.similarity_map)):
+        return (logged.box, logged.nearest_exemplar) == (now.box, now.nearest_exemplar)
+    # Another device may break a tie between patches the other way.
+    box, extent = logged.box, heat.extent
+    xs = (np.arange(heat.width) + 0.5) * extent.width / heat.width - box.x
+    ys = (np.arange(heat.height) + 0.5) * extent.height / heat.height - box.y
+    inside = np.outer((ys > 0) & (ys < box.height), (xs > 0) & (xs < box.width)).ravel()
+    best = np.array(heat.values)[inside].max(initial=-np.inf)
+    return bool(now.activation - best <= REPLAY_TOLERANCE * max(1, abs(now.activation)))
 
 
 def _require_close(kind: str, what: str, logged: float, actual: float, scale: float = 0) -> None:

@@ -35,6 +35,16 @@ class Question:
     maps: bool
 
 
+def reading(concept: ConceptSpec, activation: float) -> str:
+    """The activation of a concept that isn't a column, as a person reads it."""
+    amount = concept.offset + concept.gain * activation
+    if concept.measure == "probability":
+        return f"{amount:z.0%} likely"
+    if concept.measure == "presence":
+        return "yes" if amount > 0.5 else "no"
+    return f"{concept.measure} {amount:z.2f}"
+
+
 class Explainer:
     """Explains one model's outputs. Immutable, so any thread may use it."""
 
@@ -139,12 +149,7 @@ class Explainer:
 
     def _reading(self, concept: ConceptSpec, activation: float, decoded: Decoded) -> str:
         if concept.column is None or self._rows is None:
-            amount = concept.offset + concept.gain * activation
-            if concept.measure == "probability":
-                return f"{amount:z.0%} likely"
-            if concept.measure == "presence":
-                return "yes" if amount > 0.5 else "no"
-            return f"{concept.measure} {amount:z.2f}"
+            return reading(concept, activation)
         value = self._rows.read_back(decoded.tensor, concept.column)
         if value is None or concept.column in decoded.warnings:
             return "unknown"

@@ -26,7 +26,9 @@ def find_models(directory: Path) -> dict[str, Path]:
             # A numbered bundle is a version, of the model that `directory` is.
             and (not version_number(folder.name) if is_bundle(folder) else version_folders(folder))
         }
-        if models:
+        # Beside numbered bundles, a staging copy or a `latest` link is not another model.
+        strays = all(map(is_bundle, models.values())) and version_folders(directory)
+        if models and not strays:
             return models
     if not find_versions(directory):
         raise BundleError(

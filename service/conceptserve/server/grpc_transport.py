@@ -41,10 +41,11 @@ class GrpcTransport:
         self, core: Core, settings: Settings, credentials: Credentials, metrics: Metrics
     ) -> None:
         self.active = 0  # calls accepted and not yet answered
-        self.accepting = True
+        self._accepting = True
         self._settings, self._credentials, self._metrics = settings, credentials, metrics
         # Requests that say they are large wait among themselves.
-        self._intake, self._large_intake = Intake(turns=8), Intake(turns=2)
+        self._intake = Intake(turns=8, turn_seconds=0.1, max_slow=64)
+        self._large_intake = Intake(turns=2, turn_seconds=1, max_slow=16)
         self._server = grpc.aio.server(options=_options(settings))
         self._health = _Health()
         methods: dict[str, tuple[type[Message], Answerer]] = {
@@ -77,6 +78,11 @@ class GrpcTransport:
         for service in ("", SERVICE_NAME):
             await self._health.set(service, statuses.SERVING if ready else statuses.NOT_SERVING)
 
+    def stop_accepting(self) -> None:
+        self._accepting = False
+        self._intake.close()
+        self._large_intake.close()
+
     async def stop(self) -> None:
         """Closes the port, and cancels any calls that remain after a while."""
         self._health.end_watches()
@@ -103,7 +109,7 @@ class GrpcTransport:
         self.active += 1
         try:
             with recorded(call, self._metrics):
-                if not self.accepting:
+                if not self._accepting:
                     raise UnavailableError("the server is stopping")
                 self._credentials.authorise(headers.get(wire.AUTHORIZATION, ""))
                 announced = headers.get(wire.REQUEST_BYTES, "")

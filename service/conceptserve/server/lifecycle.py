@@ -100,7 +100,7 @@ async def _drain(transport: GrpcTransport, health: Health, seconds: float) -> No
     health.serving = False
     await transport.set_ready(False)
     await asyncio.sleep(seconds)  # for load balancers to notice
-    transport.accepting = False
+    transport.stop_accepting()
     # A lost device fails its calls by itself, but a stalled run would hold them for ever.
     while transport.active and not health.stall():
         await asyncio.sleep(0.01)

@@ -1,0 +1,28 @@
+"""Senders that stall while their request is being read."""
+
+import asyncio
+
+import pytest
+
+from conceptserve import OverloadedError, UnavailableError
+from conceptserve.server import intake
+
+
+def test_stalled_senders_are_bounded_and_hold_up_neither_others_nor_the_exit(monkeypatch):
+    monkeypatch.setattr(intake, "_CLOSING_SECONDS", 0)
+
+    async def prompt():
+        return "read"
+
+    async def scenario():
+        lane, never = intake.Intake(turns=1, turn_seconds=0.01, max_slow=2), asyncio.Event()
+        *slow, extra = [asyncio.create_task(lane.receive(never.wait)) for _ in range(3)]
+        with pytest.raises(OverloadedError, match="2 slow uploads"):
+            await extra
+        assert await lane.receive(prompt) == "read"
+        assert not any(task.done() for task in slow)
+        lane.close()
+        errors = await asyncio.gather(*slow, return_exceptions=True)
+        assert [type(error) for error in errors] == [UnavailableError] * 2
+
+    asyncio.run(asyncio.wait_for(scenario(), 60))
