@@ -1,7 +1,9 @@
 """Batches of what a family's `evidence` takes, with costly frozen features computed only once."""
 
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,8 +15,9 @@ from conceptserve_training import progress
 from conceptserve_training.data.augmentation import Augmenter
 from conceptserve_training.data.encoding import disk_array
 from conceptserve_training.data.examples import Split
+from conceptserve_training.data.feature_cache import FeatureCache
 from conceptserve_training.data.splits import Dataset
-from conceptserve_training.recipe import Recipe
+from conceptserve_training.recipe import SMALL_IMAGE, Recipe
 
 if TYPE_CHECKING:
     from conceptserve_training.family import Family
@@ -35,7 +38,7 @@ class Feed:
 
     def __init__(self, model: "Family", dataset: Dataset, recipe: Recipe) -> None:
         self.dataset = dataset
-        self._model = model
+        self._model, self._seed = model, recipe.seed
         self._device = model.temperature.device
         spec = dataset.spec
         self._augment = None
@@ -103,10 +106,27 @@ class Feed:
             with progress.bar(title, count) as bar:
                 for start in range(0, count, self._batch_size):
                     rows = np.arange(start, min(start + self._batch_size, count))
-                    batch = self._encode(split, rows, augment=view > 0).cpu().numpy()
+                    batch = self._features(split, rows, view)
                     if not start:
                         features = disk_array((count, *batch.shape[1:]), "float32")
                     features[rows] = batch
                     bar.advance(len(rows))
             self._cache[split, view] = features
         return self._cache[split, view]
+
+    def _features(self, split: Split, rows: np.ndarray, view: int) -> np.ndarray:
+        if self._stored is None:
+            return self._encode(split, rows, augment=view > 0).cpu().numpy()
+        images = torch.from_numpy(self.dataset.splits[split].inputs[rows])
+        if view and self._augment:
+            with torch.random.fork_rng(devices=[]):
+                for image in images:  # seeded by its own pixels, so that every run gets this view
+                    start = zlib.crc32(f"{self._seed} {view}".encode())
+                    torch.default_generator.manual_seed(zlib.crc32(image.numpy().data, start))
+                    image.copy_(self._augment(image[None])[0])
+        return self._stored.encode(images.to(self._device))
+
+    @cached_property
+    def _stored(self) -> FeatureCache | None:
+        """A small picture is computed sooner than it is read."""
+        return FeatureCache(self._model) if max(self.dataset.spec.shape) > SMALL_IMAGE else None
