@@ -32,7 +32,7 @@ PREDICT = "/conceptserve.v1.PredictionService/Predict"
 @contextmanager
 def crowd(directory, **settings):
     with (
-        serving(directory, **settings) as server,
+        serving(directory, threads=1, **settings) as server,  # one run at a time
         Client(server.grpc, retries=0) as client,
         ThreadPoolExecutor(8) as pool,
     ):
