@@ -187,11 +187,13 @@ class AsyncClient:
 
 
 def _predict_request(model: str, version: int, input: Input, options: Options) -> pb.PredictRequest:
+    asked, interventions = wire.options_messages(options)
     return pb.PredictRequest(
         model=model,
         version=version,
         input=wire.input_message(input),
-        options=wire.options_message(options),
+        options=asked,
+        interventions=interventions,
     )
 
 
@@ -199,8 +201,9 @@ class _Batch:
     """A batch request. An input that can't even be sent, like a missing file, fails alone."""
 
     def __init__(self, model: str, version: int, inputs: Iterable[Input], options: Options) -> None:
+        asked, interventions = wire.options_messages(options)
         self.request = pb.PredictBatchRequest(
-            model=model, version=version, options=wire.options_message(options)
+            model=model, version=version, options=asked, interventions=interventions
         )
         self._unsent: dict[int, InvalidInputError] = {}
         for index, value in enumerate(wire.each_input(inputs)):

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from conceptserve.bundle.manifest import ImageSpec
+from conceptserve.bundle.manifest import ConceptSpec, ImageSpec
 from conceptserve.bundle.reading import Bundle
 from conceptserve.errors import NotFoundError
 from conceptserve.v1 import prediction_pb2 as pb
@@ -19,6 +19,7 @@ def summarise_model(bundle: Bundle, device: str) -> pb.Model:
         device=device,
         metrics=bundle.manifest.metrics,
         sha256=bundle.sha256,
+        takes_activations=bundle.manifest.takes_activations,
     )
 
 
@@ -27,7 +28,14 @@ def describe_model(bundle: Bundle, device: str) -> pb.Model:
     model = summarise_model(bundle, device)
     model.classes.extend(manifest.classes)
     for index, concept in enumerate(manifest.concepts):
-        model.concepts.add(id=index, name=concept.name, group=concept.group)
+        model.concepts.append(_concept(index, concept))
+    for named in manifest.named_concepts:
+        model.named_concepts.add(
+            name=named.name,
+            values=named.values,
+            concept_ids=named.concepts,
+            accuracy=named.accuracy,
+        )
     if isinstance(spec, ImageSpec):
         model.image.height, model.image.width, model.image.channels = spec.shape
     else:
@@ -45,9 +53,7 @@ def describe_concept(predictor: "Predictor", concept_id: int) -> pb.GetConceptRe
             f"concept_id: got {concept_id}; {bundle.name!r} has concepts 0 to {len(concepts) - 1}"
         )
     concept = concepts[concept_id]
-    reply = pb.GetConceptResponse(
-        concept=pb.Concept(id=concept_id, name=concept.name, group=concept.group)
-    )
+    reply = pb.GetConceptResponse(concept=_concept(concept_id, concept))
     for stored in concept.exemplars:
         exemplar = reply.exemplars.add(
             label=stored.label,
@@ -63,3 +69,7 @@ def describe_concept(predictor: "Predictor", concept_id: int) -> pb.GetConceptRe
             box = exemplar.box
             box.x, box.y, box.width, box.height = stored.box
     return reply
+
+
+def _concept(index: int, spec: ConceptSpec) -> pb.Concept:
+    return pb.Concept(id=index, name=spec.name, group=spec.group, disabled=spec.disabled)

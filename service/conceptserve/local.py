@@ -14,7 +14,7 @@ from conceptserve.runtime.devices import DeviceChoice, on_device
 from conceptserve.wire import Input, Options, Outcome
 
 if TYPE_CHECKING:
-    from conceptserve.explain.replies import Question
+    from conceptserve.explain.questions import Question
     from conceptserve.predictor import Predictor
 
 
@@ -35,14 +35,14 @@ class LocalModel:
         self._predictor = predictor
 
     def predict(self, input: Input, **options: Unpack[Options]) -> Prediction:
-        question = self._predictor.explainer.question(wire.options_message(options))
+        question = self._predictor.questions.read(*wire.options_messages(options))
         (outcome,) = self._answer([("input", input)], question)
         if isinstance(outcome, ConceptServeError):
             raise outcome
         return outcome
 
     def predict_batch(self, inputs: Iterable[Input], **options: Unpack[Options]) -> list[Outcome]:
-        question = self._predictor.explainer.question(wire.options_message(options))
+        question = self._predictor.questions.read(*wire.options_messages(options))
         named = ((f"inputs[{i}]", value) for i, value in enumerate(wire.each_input(inputs)))
         outcomes: list[Outcome] = []
         while batch := list(islice(named, self._predictor.max_batch)):
@@ -68,7 +68,7 @@ class LocalModel:
             outputs = predictor.compute([one.tensor for one in decoded.values()], question.maps)
             for row, (index, one) in enumerate(decoded.items()):
                 try:
-                    reply = predictor.explainer.reply(outputs, row, one, question)
+                    reply = predictor.explain(outputs, row, one, question)
                     outcomes[index] = wire.prediction(reply)
                 except ConceptServeError as error:
                     outcomes[index] = error

@@ -1,7 +1,7 @@
 """One version of one model, loaded and checked. The server and `load` both answer through it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from io import BytesIO
 from time import perf_counter
 from zipfile import ZipFile
@@ -15,6 +15,7 @@ from conceptserve.bundle.manifest import (
     EXEMPLARS_FILE,
     LOGITS,
     MODEL_FILE,
+    NOVELTY,
     PATCH_SIMILARITIES,
     PEAK_PATCHES,
     PROFILE_FILE,
@@ -25,10 +26,12 @@ from conceptserve.bundle.manifest import (
 from conceptserve.bundle.reading import Bundle
 from conceptserve.errors import BundleError, ConceptServeError, DeviceError
 from conceptserve.explain.drift import Profile
-from conceptserve.explain.replies import Explainer, Question
+from conceptserve.explain.questions import Question, QuestionReader
+from conceptserve.explain.replies import Explainer
 from conceptserve.inputs.decoding import Decoded, Decoder
 from conceptserve.runtime.devices import Device
 from conceptserve.runtime.sessions import Outputs, open_session
+from conceptserve.v1 import prediction_pb2 as pb
 
 # Relative to a tensor's largest value. Leaves room for another device's order of addition.
 REPLAY_TOLERANCE = 2e-3
@@ -53,7 +56,8 @@ class Predictor:
         self.device = device
         self.max_batch = max_batch or _default_max_batch(spec, device)
         self.decoder = Decoder(spec)
-        self.explainer = Explainer(bundle, self.decoder.rows)
+        self.questions = QuestionReader(manifest, self.decoder.rows)
+        self._explainer = Explainer(bundle, self.decoder.rows, self.questions)
 
         # What is the same for every input is read once, here, and never copied again.
         constant = [BIAS, RELEVANCES] if manifest.fixed_relevances else [BIAS]
@@ -62,6 +66,8 @@ class Predictor:
             self._varying.append(PEAK_PATCHES)
         if manifest.has_exemplar_distances:
             self._varying.append(EXEMPLAR_DISTANCES)
+        if manifest.novelty_threshold:
+            self._varying.append(NOVELTY)
         try:
             model = bundle.path / MODEL_FILE
             self._session = open_session(model, spec, device, self.max_batch, threads, crowded)
@@ -89,6 +95,16 @@ class Predictor:
         names = [*self._varying, PATCH_SIMILARITIES] if maps else self._varying
         return self._session.run(np.array(tensors), names) | self.constants
 
+    def each_batch(self, tensors: np.ndarray) -> Iterator[Outputs]:
+        for start in range(0, len(tensors), self.max_batch):
+            yield self.compute(tensors[start : start + self.max_batch])
+
+    def explain(
+        self, outputs: Outputs, row: int, decoded: Decoded, question: Question
+    ) -> pb.PredictResponse:
+        """A question that edits a table's row, or searches for such edits, runs the model again."""
+        return self._explainer.reply(outputs, row, decoded, question, self.each_batch)
+
     def still_runs(self) -> bool:
         """After a failed run, tells a lost device from a bad input."""
         spec = self.bundle.manifest.input
@@ -102,8 +118,10 @@ class Predictor:
         """Returns the least time that an input took."""
         manifest, stored, fastest = self.bundle.manifest, self.bundle.replay(), math.inf
         inputs = stored[manifest.input.tensor_name]
-        shapes = {LOGITS: len(manifest.classes), ACTIVATIONS: len(manifest.concepts)}
-        question = Question(top_k=1, label=None, against=None, maps=bool(manifest.patch_grid))
+        shapes = {LOGITS: [len(manifest.classes)], ACTIVATIONS: [len(manifest.concepts)]}
+        if manifest.novelty_threshold:
+            shapes[NOVELTY] = []
+        question = Question(top_k=1, maps=bool(manifest.patch_grid))
         if not len(inputs):
             raise BundleError("it stores no examples")
         for start in range(0, len(inputs), self.max_batch):
@@ -111,15 +129,15 @@ class Predictor:
             began = perf_counter()
             outputs = self.compute(batch, question.maps)
             fastest = min(fastest, (perf_counter() - began) / len(batch))
-            for name, width in shapes.items():
+            for name, shape in shapes.items():
                 expected = stored[name][start : start + len(batch)]
-                if outputs[name].shape != (len(batch), width):
+                if outputs[name].shape != (len(batch), *shape):
                     raise BundleError(f"the shape of {name} doesn't fit the manifest")
                 gap = np.abs(outputs[name] - expected).max()
                 if not gap <= REPLAY_TOLERANCE * max(1, np.abs(expected).max()):
                     raise BundleError(f"{name} is off by {gap:.3g}")
             for row, tensor in enumerate(batch):
-                self.explainer.reply(outputs, row, Decoded(tensor), question)  # checks the sum
+                self.explain(outputs, row, Decoded(tensor), question)  # checks the sum
         return fastest
 
 

@@ -1,7 +1,7 @@
 """What the clients and `load` return: plain, immutable copies of the wire messages."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 
 from conceptserve.errors import SumMismatchError
 from conceptserve.explain.terms import check_sum
@@ -41,6 +41,7 @@ class Term:
     box: Box | None
     similarity_map: SimilarityMap | None
     nearest_exemplar: int | None  # an index into the concept's exemplars
+    overridden: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +78,49 @@ class ClassScore:
     logit: float
 
 
+@dataclass(frozen=True)
+class Intervention:
+    """Sets a concept, given by name or id, to a `value` as a person says it or an `activation`."""
+
+    concept: str | int
+    _: KW_ONLY
+    value: str | bool | float | None = None
+    activation: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Suggestion:
+    """A named concept for a person to check."""
+
+    concept_name: str
+    value: str  # the likeliest
+    expected_change: float  # the probability that a correction would move between classes
+    accuracy: float | None  # on validation data
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change:
+    """One step of a counterfactual, with the concept as a person reads it on either side."""
+
+    intervention: Intervention
+    before: str
+    after: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Counterfactual:
+    """Changes that gave another label when they were applied. Empty unless `found`."""
+
+    found: bool
+    label: str
+    probability: float
+    changes: tuple[Change, ...]
+
+    @property
+    def interventions(self) -> tuple[Intervention, ...]:
+        return tuple(change.intervention for change in self.changes)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Prediction:
     """The most probable class, its closest rivals, and a verified explanation."""
@@ -88,6 +132,11 @@ class Prediction:
     classes: tuple[ClassScore, ...]
     explanation: Explanation
     warnings: tuple[str, ...]
+    unfamiliar: bool  # the input is unlike the training data, so believe none of the above
+    novelty: float  # above 1 it is unfamiliar
+    original: ClassScore | None  # with interventions: the most probable class without them
+    suggestions: tuple[Suggestion, ...]
+    counterfactual: Counterfactual | None  # if asked for
     request_id: str = field(default="", compare=False)  # as in the server's logs
 
 
@@ -111,7 +160,18 @@ class Concept:
     id: int
     name: str
     group: str
+    disabled: bool
     exemplars: tuple[Exemplar, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class NamedConcept:
+    """A concept that the training data labelled. An intervention takes any of its `values`."""
+
+    name: str
+    values: tuple[str, ...]
+    concept_ids: tuple[int, ...]
+    accuracy: float | None  # on validation data
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,8 +194,10 @@ class ModelInfo:
     sha256: str  # of the bundle's manifest
     versions: tuple[int, ...] = field(compare=False)  # all that a server has of this model
     pinned_version: int = field(compare=False)  # where a rollback holds its default, or 0
+    takes_activations: bool  # whether an intervention may set one
     classes: tuple[str, ...]
     concepts: tuple[Concept, ...]
+    named_concepts: tuple[NamedConcept, ...]
     columns: tuple[Column, ...]
     image_shape: tuple[int, int, int] | None  # height, width, channels
 

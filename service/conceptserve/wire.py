@@ -4,9 +4,10 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
+from google.protobuf import struct_pb2
 from grpc import StatusCode
 
 from conceptserve import results
@@ -22,28 +23,74 @@ RETRY_AFTER_MS = "grpc-retry-pushback-ms"  # gRPC's own retry policies read this
 
 # An image file's bytes or path, a row by column name, or a row as packed numbers.
 Input = bytes | str | os.PathLike[str] | Mapping[str, object] | Sequence[float] | np.ndarray
+Interventions = Mapping[str, object] | Iterable[results.Intervention]  # a dict holds values by name
+Request = pb.PredictRequest | pb.PredictBatchRequest
 Outcome = results.Prediction | ConceptServeError
 
 _STATUS_CODES = {code.value[0]: code for code in StatusCode}
 
 
 class Options(TypedDict, total=False):
-    """The fields of ExplainOptions, as keyword arguments."""
+    """The fields of ExplainOptions, and the interventions, as keyword arguments."""
 
     top_k: int
     label: str
     against: str
     omit_similarity_maps: bool
+    suggestions: int
+    counterfactual: bool
+    interventions: Interventions
 
 
-def options_message(options: Options) -> pb.ExplainOptions:
+def options_messages(options: Options) -> tuple[pb.ExplainOptions, list[pb.Intervention]]:
+    rest: dict[str, Any] = dict(options)
+    interventions = _intervention_messages(rest.pop("interventions", None))
     try:
-        return pb.ExplainOptions(**options)
+        return pb.ExplainOptions(**rest), interventions
     except (TypeError, ValueError) as error:
         raise InvalidInputError(
-            f"options: got {quoted(options)}; expected top_k (a count), label and against (class "
-            "names), or omit_similarity_maps"
+            f"options: got {quoted(rest)}; expected top_k and suggestions (counts), label and "
+            "against (class names), counterfactual, omit_similarity_maps, or interventions"
         ) from error
+
+
+def _intervention_messages(given: Any) -> list[pb.Intervention]:
+    messages = []
+    try:
+        if hasattr(given, "items"):
+            given = [results.Intervention(name, value=value) for name, value in given.items()]
+        for one in () if given is None else given:
+            messages.append(message := pb.Intervention())
+            if isinstance(one.concept, str):
+                message.concept_name = one.concept
+            else:
+                message.concept_id = one.concept
+            if one.activation is None:
+                message.value.CopyFrom(value_message(one.value))
+            elif one.value is None:
+                message.activation = one.activation
+            else:
+                raise ValueError("both")
+    except (AttributeError, TypeError, ValueError) as error:
+        raise InvalidInputError(
+            f"interventions: got {quoted(given)}; expected a dict of values by concept name, or a "
+            "list of Intervention, each with either a value or an activation"
+        ) from error
+    return messages
+
+
+def value_message(value: object) -> struct_pb2.Value:
+    holder = struct_pb2.ListValue()
+    holder.append(_cell(value))
+    return holder.values[0]
+
+
+def intervention(sent: pb.Intervention) -> results.Intervention:
+    concept = sent.concept_name if sent.HasField("concept_name") else sent.concept_id
+    if sent.HasField("activation"):
+        return results.Intervention(concept, activation=sent.activation)
+    kind = sent.value.WhichOneof("kind")
+    return results.Intervention(concept, value=getattr(sent.value, kind) if kind else None)
 
 
 def each_input(inputs: Iterable[Input]) -> Iterable[Input]:
@@ -97,12 +144,16 @@ def prediction(reply: pb.PredictResponse) -> results.Prediction:
         version=reply.version,
         label=reply.label,
         probability=reply.probability,
-        classes=tuple(
-            results.ClassScore(label=score.label, probability=score.probability, logit=score.logit)
-            for score in reply.classes
-        ),
+        classes=tuple(map(_score, reply.classes)),
         explanation=explanation,
         warnings=tuple(reply.warnings),
+        unfamiliar=reply.unfamiliar,
+        novelty=reply.novelty,
+        original=_score(reply.original) if reply.HasField("original") else None,
+        suggestions=tuple(map(_suggestion, reply.suggestions)),
+        counterfactual=(
+            _counterfactual(reply.counterfactual) if reply.HasField("counterfactual") else None
+        ),
         request_id=reply.request_id,
     )
 
@@ -128,9 +179,17 @@ def model_info(model: pb.Model) -> results.ModelInfo:
         sha256=model.sha256,
         versions=tuple(model.versions),
         pinned_version=model.pinned_version,
+        takes_activations=model.takes_activations,
         classes=tuple(model.classes),
-        concepts=tuple(
-            results.Concept(id=c.id, name=c.name, group=c.group) for c in model.concepts
+        concepts=tuple(map(_concept, model.concepts)),
+        named_concepts=tuple(
+            results.NamedConcept(
+                name=named.name,
+                values=tuple(named.values),
+                concept_ids=tuple(named.concept_ids),
+                accuracy=named.accuracy if named.HasField("accuracy") else None,
+            )
+            for named in model.named_concepts
         ),
         columns=tuple(
             results.Column(name=column.name, categories=tuple(column.categories))
@@ -159,8 +218,36 @@ def concept(reply: pb.GetConceptResponse) -> results.Concept:
         )
         for exemplar in reply.exemplars
     )
-    sent = reply.concept
-    return results.Concept(id=sent.id, name=sent.name, group=sent.group, exemplars=exemplars)
+    return _concept(reply.concept, exemplars)
+
+
+def _concept(sent: pb.Concept, exemplars: tuple[results.Exemplar, ...] = ()) -> results.Concept:
+    return results.Concept(
+        id=sent.id, name=sent.name, group=sent.group, disabled=sent.disabled, exemplars=exemplars
+    )
+
+
+def _score(sent: pb.ClassScore) -> results.ClassScore:
+    return results.ClassScore(label=sent.label, probability=sent.probability, logit=sent.logit)
+
+
+def _suggestion(sent: pb.Suggestion) -> results.Suggestion:
+    return results.Suggestion(
+        concept_name=sent.concept_name,
+        value=sent.value,
+        expected_change=sent.expected_change,
+        accuracy=sent.accuracy if sent.HasField("accuracy") else None,
+    )
+
+
+def _counterfactual(sent: pb.Counterfactual) -> results.Counterfactual:
+    changes = tuple(
+        results.Change(intervention=intervention(c.intervention), before=c.before, after=c.after)
+        for c in sent.changes
+    )
+    return results.Counterfactual(
+        found=sent.found, label=sent.label, probability=sent.probability, changes=changes
+    )
 
 
 def _cell(value: object) -> bool | float | str | None:
@@ -181,6 +268,7 @@ def _term(term: pb.Term) -> results.Term:
         box=_box(term.box) if term.HasField("box") else None,
         similarity_map=_map(term.similarity_map) if term.HasField("similarity_map") else None,
         nearest_exemplar=term.nearest_exemplar if term.HasField("nearest_exemplar") else None,
+        overridden=term.overridden,
     )
 
 

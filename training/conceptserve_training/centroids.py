@@ -40,6 +40,7 @@ class Centroids(NamedTuple):
             measure="squared distance",
             offset=typical,
             gain=-1,
+            lowest=0,
         )
 
 

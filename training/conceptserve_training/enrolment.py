@@ -3,7 +3,6 @@
 import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from pathlib import Path
 
 import numpy as np
@@ -21,21 +20,20 @@ from conceptserve.bundle.manifest import (
     EXEMPLARS_FILE,
     LOGITS,
     MODEL_FILE,
-    PROFILE_FILE,
+    NOVELTY,
     RELEVANCES,
     REPLAY_FILE,
 )
 from conceptserve.bundle.reading import Bundle, open_bundle
-from conceptserve.bundle.writing import draft_bundle
 from conceptserve.errors import InvalidInputError, quoted
 from conceptserve.inputs.images import SUFFIXES
 from conceptserve.inputs.rows import canonical
-from conceptserve.predictor import Predictor
 from conceptserve_training.centroids import Centroids, embed, pick_support, require_centroids
 from conceptserve_training.data.encoding import encode
 from conceptserve_training.data.examples import Example
 from conceptserve_training.data.layouts.folders import files_under
 from conceptserve_training.exemplars import ExemplarStore, Grounding
+from conceptserve_training.revisions import model_folder, revising
 
 
 @dataclass(frozen=True)
@@ -58,7 +56,7 @@ def enroll(
         raise InvalidInputError(
             f"got the class {quoted(label)}; expected a name that {old.name!r} doesn't have yet"
         )
-    folder = _model_folder(old, out)
+    folder = model_folder(old, out)
     examples = [Example(file, label, None, str(file)) for file in _image_files(images)]
     encoded = encode(examples, manifest.input, [label])
     embeddings = embed(old, encoded.inputs)
@@ -68,7 +66,11 @@ def enroll(
         centroids=np.concatenate([before.centroids, embeddings.mean(0, keepdims=True)]),
         support=np.concatenate([before.support, embeddings[None, shown]]),
     )
+    # It has no training range, so it takes the widest of the others'.
+    ends = [end for other in manifest.concepts for end in other.seen or ()]
     concept = head.describe(-1, label)
+    seen = (min(ends), min(max(ends), concept.offset)) if ends else None
+    concept = concept.model_copy(update={"seen": seen})
     store = ExemplarStore(manifest.input, encoded, (label,), grid=None)
     had_exemplars = EXEMPLARS_FILE in manifest.files  # if not, the data is private
     if exemplars and had_exemplars:
@@ -77,42 +79,24 @@ def enroll(
         concept = concept.model_copy(update={"exemplars": tuple(kept)})
 
     change = f"enrolled {label!r} into version {old.version} from {len(examples)} images"
-    provenance = {
-        "created": datetime.now(UTC).isoformat(timespec="seconds"),
-        "changes": (*manifest.provenance.changes, change),
-    }
     changed = {
         "classes": (*manifest.classes, label),
         "concepts": (*manifest.concepts, concept),
         "metrics": {"temperature": float(head.temperature)},  # the rest were of other classes
-        "provenance": manifest.provenance.model_copy(update=provenance),
     }
-    with draft_bundle(folder) as draft:
+    with revising(old, folder) as revision:
+        draft = revision.draft
         onnx.save(_with_head(onnx.load(old.path / MODEL_FILE), head), draft.path / MODEL_FILE)
         draft.write_arrays(CENTROIDS_FILE, head._asdict())
         draft.write_arrays(REPLAY_FILE, _extended_replay(old, head))
-        if PROFILE_FILE in manifest.files:
-            draft.write_arrays(PROFILE_FILE, old.arrays(PROFILE_FILE))
         if had_exemplars:
             with zipfile.ZipFile(old.path / EXEMPLARS_FILE) as archive:
                 stored = {name: archive.read(name) for name in archive.namelist()}
             draft.write_exemplars(stored | store.images)
-        draft.write_manifest(manifest.model_copy(update=changed))
-        Predictor(open_bundle(draft.path), "cpu", max_batch=1)  # as a server will load it
-        published = draft.publish()
+        published = revision.publish(change, changed)
     nearest = int(np.square(before.centroids - head.centroids[-1]).sum(1).argmin())
     recognised = _recognised(embeddings, before.centroids)
     return Enrolment(published, label, len(examples), recognised, manifest.classes[nearest])
-
-
-def _model_folder(old: Bundle, out: Path | None) -> Path:
-    if out:
-        return out / old.name
-    if old.path.resolve().name != str(old.version):
-        raise InvalidInputError(
-            f"{old.path} is not in a folder of versions; say where the new one goes with --out"
-        )
-    return old.path.resolve().parent
 
 
 def _image_files(paths: Sequence[Path]) -> list[Path]:
@@ -136,6 +120,7 @@ def _with_head(model: onnx.ModelProto, head: Centroids) -> onnx.ModelProto:
         "support": -2 * support.T,
         "support_lengths": np.square(support).sum(1),
         "spread": head.spread,
+        "typical": head.typical(),
         "scale": scale,
         "identity": scale * np.eye(classes)[None],
         "bias": -scale * np.square(head.centroids).sum(1),
@@ -146,6 +131,7 @@ def _with_head(model: onnx.ModelProto, head: Centroids) -> onnx.ModelProto:
             float[{BATCH_AXIS}, {classes}] {ACTIVATIONS},
             float[1, {classes}, {classes}] {RELEVANCES},
             float[{classes}] {BIAS},
+            float[{BATCH_AXIS}] {NOVELTY},
             float[{BATCH_AXIS}, {classes}, {shown}] {EXEMPLAR_DISTANCES}
         ) <int64[1] head_axis = {{1}}, int64[3] head_shape = {{-1, {classes}, {shown}}}> {{
             head_length = ReduceSumSquare({EMBEDDING}, head_axis)
@@ -156,6 +142,8 @@ def _with_head(model: onnx.ModelProto, head: Centroids) -> onnx.ModelProto:
             {BIAS} = Identity(head_bias)
             head_terms = Mul({ACTIVATIONS}, head_scale)
             {LOGITS} = Add(head_terms, head_bias)
+            head_squares = Sub(head_typical, {ACTIVATIONS})
+            {NOVELTY} = ReduceMin<keepdims = 0>(head_squares, head_axis)
             head_partial = Gemm({EMBEDDING}, head_support, head_support_lengths)
             head_distances = Add(head_partial, head_length)
             {EXEMPLAR_DISTANCES} = Reshape(head_distances, head_shape)
@@ -180,6 +168,7 @@ def _extended_replay(old: Bundle, head: Centroids) -> dict[str, np.ndarray]:
         ACTIVATIONS: head.typical()[-1] - distances,
         LOGITS: (head.spread - distances) / head.temperature,
     }
+    replay[NOVELTY] = np.minimum(replay[NOVELTY], distances[:, 0])
     return replay | {name: np.hstack([replay[name], column]) for name, column in added.items()}
 
 

@@ -1,12 +1,13 @@
 """Measuring a model from its ONNX file. Needs no torch."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from conceptserve.bundle.manifest import LOGITS
+from conceptserve.bundle.manifest import LOGITS, Manifest
 from conceptserve.bundle.reading import Bundle, open_bundle
 from conceptserve.errors import InvalidInputError, listed
 from conceptserve.inputs.rows import canonical
@@ -16,12 +17,13 @@ from conceptserve.runtime.sessions import Outputs
 from conceptserve_training import progress
 from conceptserve_training.centroids import embed, require_centroids
 from conceptserve_training.data.encoding import Encoded, encode
-from conceptserve_training.data.examples import Example
+from conceptserve_training.data.examples import Example, Source
 from conceptserve_training.data.profiling import spellings
 from conceptserve_training.data.sources import read_source
 from conceptserve_training.few_shot import FewShotScores, episode_accuracies, usable_classes
 
 _CALIBRATION_BINS = 10
+_MAX_VALUES = 3 * 10**7
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Evaluation:
 def evaluate(bundle: Path, data: Path, split: str | None, device: DeviceChoice) -> Evaluation:
     """On the named split; by default the test split, or all examples if the data marks none."""
     opened = open_bundle(bundle)
-    split, examples = _read_split(opened, data, split)
+    split, examples = read_split(opened, data, split)
     encoded = encode(examples, opened.manifest.input, opened.manifest.classes)
     predictor = on_device(device, lambda chosen: Predictor(opened, chosen))
     scores = score(predictor.compute, predictor.max_batch, encoded, f"evaluate: {split}")
@@ -56,7 +58,7 @@ def evaluate_few_shot(
     """In random episodes among the data's own classes, as if each were enrolled."""
     opened = open_bundle(bundle)
     require_centroids(opened, "--ways")
-    split, examples = _read_split(opened, data, split)
+    split, examples = read_split(opened, data, split)
     names = spellings(example.label for example in examples)
     encoded = encode(examples, opened.manifest.input, sorted(names))
     classes = usable_classes(encoded.labels, ways, shots)
@@ -75,13 +77,18 @@ def evaluate_few_shot(
     return Evaluation(opened.name, opened.version, split, scores)
 
 
-def _read_split(opened: Bundle, data: Path, split: str | None) -> tuple[str, list[Example]]:
+def read_source_for(opened: Bundle, data: Path) -> Source:
     manifest = opened.manifest
     source = read_source(data, manifest.label_column)
     if source.kind != manifest.input.kind:
         raise InvalidInputError(
             f"{data} holds {source.kind} data; {opened.name!r} expects {manifest.input.kind} data"
         )
+    return source
+
+
+def read_split(opened: Bundle, data: Path, split: str | None) -> tuple[str, list[Example]]:
+    source = read_source_for(opened, data)
     present = sorted({example.split for example in source.examples if example.split})
     split = split or ("test" if "test" in present else "all")
     examples = [example for example in source.examples if split in ("all", example.split)]
@@ -92,6 +99,24 @@ def _read_split(opened: Bundle, data: Path, split: str | None) -> tuple[str, lis
     return split, examples
 
 
+def most_in_memory(manifest: Manifest) -> int:
+    """How many examples `all_outputs` may be given."""
+    each = len(manifest.concepts) * (1 if manifest.fixed_relevances else len(manifest.classes))
+    return max(_MAX_VALUES // each, 1)
+
+
+def all_outputs(predictor: Predictor, inputs: np.ndarray, title: str = "") -> Outputs:
+    """As from one run of them all. With a `title` it shows its progress."""
+    batches = []
+    with progress.bar(title, len(inputs)) if title else nullcontext() as bar:
+        for outputs in predictor.each_batch(inputs):
+            batches.append(outputs)
+            if bar:
+                bar.advance(len(outputs[LOGITS]))
+    varying = batches[0].keys() - predictor.constants.keys()
+    return predictor.constants | {k: np.concatenate([b[k] for b in batches]) for k in varying}
+
+
 def score(
     run: Callable[[np.ndarray], Outputs], batch_size: int, data: Encoded, title: str
 ) -> Scores:
@@ -100,14 +125,18 @@ def score(
         for start in range(0, len(data), batch_size):
             batches.append(run(data.inputs[start : start + batch_size])[LOGITS])
             bar.advance(len(batches[-1]))
-    logits = np.concatenate(batches).astype(np.float64)
+    return score_logits(np.concatenate(batches), data.labels)
+
+
+def score_logits(logits: np.ndarray, labels: np.ndarray) -> Scores:
+    logits = logits.astype(np.float64)
     log_probabilities = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
-    right = logits.argmax(1) == data.labels
+    right = logits.argmax(1) == labels
     confidence = np.exp(log_probabilities.max(1))
     bins = (confidence * _CALIBRATION_BINS).astype(int).clip(max=_CALIBRATION_BINS - 1)
     return Scores(
-        examples=len(data),
+        examples=len(labels),
         accuracy=float(right.mean()),
-        log_loss=float(-log_probabilities[np.arange(len(data)), data.labels].mean()),
-        calibration_error=float(np.abs(np.bincount(bins, confidence - right)).sum() / len(data)),
+        log_loss=float(-log_probabilities[np.arange(len(labels)), labels].mean()),
+        calibration_error=float(np.abs(np.bincount(bins, confidence - right)).sum() / len(labels)),
     )

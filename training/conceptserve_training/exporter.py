@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
-import torch
 
 from conceptserve.bundle.manifest import (
     ACTIVATIONS,
     EXEMPLAR_DISTANCES,
     LOGITS,
     MODEL_FILE,
+    NOVELTY,
     PATCH_SIMILARITIES,
     PROFILE_FILE,
     RELEVANCES,
@@ -25,10 +25,8 @@ from conceptserve.bundle.manifest import (
     Provenance,
 )
 from conceptserve.bundle.reading import open_bundle
-from conceptserve.bundle.versions import read_pin
 from conceptserve.bundle.writing import draft_bundle
 from conceptserve.errors import BundleError
-from conceptserve.explain.drift import Profile
 from conceptserve.predictor import Predictor
 from conceptserve.runtime.sessions import Session, open_session
 from conceptserve_training import progress
@@ -41,9 +39,10 @@ from conceptserve_training.family import Family
 from conceptserve_training.graph import ServedGraph
 from conceptserve_training.parity import BATCH_SIZES, check_parity
 from conceptserve_training.probe import probe_accuracy
+from conceptserve_training.revisions import mention_pin
+from conceptserve_training.survey import Survey
 
 _REPLAYED = 3
-_PROFILED = 4096
 _LIBRARIES = ("conceptserve", "numpy", "onnx", "pillow", "timm", "torch", "torchvision")
 
 
@@ -58,9 +57,10 @@ def export_bundle(
     metrics = model.diagnose(feed) | checkpoint.baseline
     metrics |= {f"{split}_probe_accuracy": a for split, a in probe_accuracy(model, feed).items()}
     random = np.random.default_rng(model.recipe.seed)
-    profile = Profile.of(_training_activations(model, feed))
+    survey = Survey(model, feed)
+    metrics |= survey.unfamiliar_shares()
 
-    graph = ServedGraph(model.cpu())
+    graph = ServedGraph(model.cpu(), survey.novelty.cpu())
     held_out = val.inputs[random.integers(len(val), size=sum(BATCH_SIZES))]
     synthetic = _synthetic_inputs(spec, random)
     # Each concept's strongest example: for a prototype, the image that it was copied from, where
@@ -82,7 +82,7 @@ def export_bundle(
         metrics |= _measure(session, dataset)
         metrics["temperature"] = float(model.temperature)
 
-        concepts = model.describe_concepts(expected[ACTIVATIONS].shape[1])
+        concepts = survey.with_ranges(model.describe_concepts(expected[ACTIVATIONS].shape[1]))
         if exemplars:
             store = ExemplarStore(spec, train, dataset.classes, grid)
             concepts = [
@@ -91,15 +91,15 @@ def export_bundle(
             ]
             if store.images:
                 draft.write_exemplars(store.images)
-        answers = {name: expected[name] for name in (LOGITS, ACTIVATIONS)}
+        answers = {name: expected[name] for name in (LOGITS, ACTIVATIONS, NOVELTY)}
         draft.write_arrays(REPLAY_FILE, {spec.tensor_name: replayed} | answers)
-        draft.write_arrays(PROFILE_FILE, profile._asdict())
+        draft.write_arrays(PROFILE_FILE, survey.profile()._asdict())
         for file, arrays in model.attachments().items():
             draft.write_arrays(file, arrays)
         manifest = Manifest(
             name=folder.name,
             family=model.name,
-            input=spec,
+            input=survey.input_spec(),
             label_column=checkpoint.label_column,
             classes=dataset.classes,
             concepts=tuple(concepts),
@@ -108,6 +108,9 @@ def export_bundle(
             always_shown=model.always_shown,
             patch_grid=grid,
             has_exemplar_distances=EXEMPLAR_DISTANCES in expected,
+            named_concepts=survey.named_concepts(concepts),
+            takes_activations=model.takes_activations,
+            novelty_threshold=survey.novelty_threshold,
             metrics=dict(sorted(metrics.items())),
             provenance=_provenance(model, dataset),
         )
@@ -117,20 +120,9 @@ def export_bundle(
         return draft.publish()
 
 
-@torch.no_grad()
-def _training_activations(model: Family, feed: Feed) -> np.ndarray:
-    count = len(feed.dataset.splits["train"])
-    sample = np.sort(np.random.default_rng(model.recipe.seed).permutation(count)[:_PROFILED])
-    batches = (feed.take("train", indices) for indices in torch.from_numpy(sample).split(32))
-    return torch.cat([model.evidence(x).activations for x in batches]).cpu().numpy()
-
-
 def _warn_of_earlier_versions(folder: Path) -> None:
     with suppress(BundleError):  # there may be no earlier version
-        if pin := read_pin(folder):
-            progress.say(
-                f"Version {pin} stays the default until `conceptserve rollback {folder} --release`."
-            )
+        mention_pin(folder)
         latest = open_bundle(folder)
         if changes := latest.manifest.provenance.changes:
             progress.say(

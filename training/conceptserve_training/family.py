@@ -31,6 +31,10 @@ class Evidence:
     patch_similarities: Tensor | None = None  # N × concepts × h × w; activations are their maxima
     embedding: Tensor | None = None  # N × depth, where the concepts are centroids in that space
     exemplar_distances: Tensor | None = None  # N × concepts × exemplars, in `ground`'s order
+    # For the unfamiliar-input flag on images: what the concepts are computed from, N × any. Without
+    # it the flag rests on the activations, unless the family has a distance of its own, N.
+    features: Tensor | None = None
+    novelty: Tensor | None = None
 
     @classmethod
     def from_head(
@@ -104,6 +108,7 @@ class Family(nn.Module, ABC):
     recipe_type: ClassVar[type[Recipe]] = Recipe
     term_order: ClassVar[TermOrder] = "contribution"
     always_shown: ClassVar[tuple[str, ...]] = ()  # groups of concepts
+    takes_activations: ClassVar[bool] = True  # whether an intervention may set one
 
     temperature: Tensor
     caches_features = False  # whether `encode` is costly enough to keep its results

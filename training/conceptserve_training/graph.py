@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from conceptserve.bundle import manifest
 from conceptserve_training.family import Family
+from conceptserve_training.novelty import Novelty
 
 OPSET = 20  # onnx's default is newer than ONNX Runtime accepts
 
@@ -17,9 +18,9 @@ OPSET = 20  # onnx's default is newer than ONNX Runtime accepts
 class ServedGraph(nn.Module):
     """Raw inputs to the bundle's outputs, by name."""
 
-    def __init__(self, model: Family) -> None:
+    def __init__(self, model: Family, novelty: Novelty) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.novelty = model, novelty
         self.eval()
 
     def forward(self, raw: Tensor) -> dict[str, Tensor]:
@@ -30,6 +31,7 @@ class ServedGraph(nn.Module):
             manifest.ACTIVATIONS: evidence.activations,
             manifest.RELEVANCES: evidence.relevances,
             manifest.BIAS: evidence.bias,
+            manifest.NOVELTY: self.novelty(raw, evidence),
         }
         if (maps := evidence.patch_similarities) is not None:
             outputs[manifest.PATCH_SIMILARITIES] = maps

@@ -23,6 +23,7 @@ PATCH_SIMILARITIES: Final = "patch_similarities"  # N × concepts × h × w
 PEAK_PATCHES: Final = "peak_patches"  # N × concepts, an index into h × w
 EMBEDDING: Final = "embedding"  # N × depth
 EXEMPLAR_DISTANCES: Final = "exemplar_distances"  # N × concepts × exemplars
+NOVELTY: Final = "novelty"  # N
 BATCH_AXIS: Final = "batch"
 
 # Largest contribution first, or the conditions that the input met, in the order of their ids.
@@ -59,6 +60,7 @@ class ColumnSpec(Record):
     categories: tuple[str, ...] = ()  # empty for a numeric column
     mean: float = 0.0  # of the training rows; stands in for a missing number
     scale: float = Field(default=1.0, gt=0)
+    seen: tuple[float, ...] = ()  # training values from least to greatest, for counterfactuals
 
 
 class TableSpec(Record):
@@ -118,7 +120,37 @@ class ConceptSpec(Record):
     measure: str = "activation"
     offset: float = 0.0
     gain: float = 1.0
+    lowest: float | None = None  # that the measure can be
+    highest: float | None = None
+    category: str = ""  # the value of its group that it stands for
+    seen: tuple[float, float] | None = None  # the least and greatest activation in training
+    disabled: bool = False
     exemplars: tuple[ExemplarSpec, ...] = ()
+
+
+class NamedConceptSpec(Record):
+    """A concept that the data labelled, and how a correction sets its terms."""
+
+    name: str
+    values: tuple[str, ...] = Field(min_length=2)
+    concepts: tuple[int, ...] = Field(min_length=1)
+    activations: tuple[tuple[float, ...], ...]  # values × concepts
+    # The chance of each true value, given the one nearest the activations: values × values. Empty
+    # if the terms are probabilities, and so say it themselves.
+    confusion: tuple[tuple[float, ...], ...] = ()
+    accuracy: float | None = None  # on validation data
+    # Where an audit finds its labels: a column of the data, or else a value for each class.
+    column: str = ""
+    by_class: tuple[int, ...] = ()
+
+    @model_validator(mode="after")
+    def _has_whole_tables(self) -> Self:
+        count = len(self.values)
+        if [len(row) for row in self.activations] != [len(self.concepts)] * count:
+            raise ValueError("activations must be values × concepts")
+        if [len(row) for row in self.confusion] not in ([], [count] * count):
+            raise ValueError("confusion must be values × values")
+        return self
 
 
 class Provenance(Record):
@@ -144,6 +176,9 @@ class Manifest(Record):
     always_shown: tuple[str, ...] = ()  # groups whose terms are listed however small they are
     patch_grid: PatchGrid | None = None
     has_exemplar_distances: bool = False
+    named_concepts: tuple[NamedConceptSpec, ...] = ()
+    takes_activations: bool = True  # whether an intervention may set one
+    novelty_threshold: float | None = Field(default=None, gt=0)  # if the graph has that output
     metrics: dict[str, float] = {}
     provenance: Provenance
     files: dict[Annotated[str, Field(pattern=NAME_PATTERN)], str] = {}  # name: SHA-256
@@ -158,6 +193,9 @@ class Manifest(Record):
         for concept in self.concepts:
             if concept.column is not None and concept.column >= columns:
                 raise ValueError(f"concept {concept.name!r} reads a column that doesn't exist")
+        for named in self.named_concepts:
+            if not all(0 <= index < len(self.concepts) for index in named.concepts):
+                raise ValueError(f"{named.name!r} sets a concept that doesn't exist")
         if self.patch_grid and columns:
             raise ValueError("only image models have a patch grid")
         return self

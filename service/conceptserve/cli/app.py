@@ -6,11 +6,13 @@ import sys
 
 import typer
 
+from conceptserve.cli.audit import audit
 from conceptserve.cli.demo import demo
 from conceptserve.cli.evaluate import evaluate
 from conceptserve.cli.predict import predict
+from conceptserve.cli.revising import disable, enroll, rename
 from conceptserve.cli.serve import serve
-from conceptserve.cli.training import enroll, export, train
+from conceptserve.cli.training import export, train
 from conceptserve.cli.verify import verify
 from conceptserve.cli.versions import models, rollback
 from conceptserve.errors import ConceptServeError
@@ -22,7 +24,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo, train, export, enroll, evaluate, serve, predict, models, rollback, verify):
+for command in (
+    *(demo, train, export, evaluate, audit, enroll, rename, disable),
+    *(serve, predict, models, rollback, verify),
+):
     app.command()(command)
 
 

@@ -1,5 +1,7 @@
 """A prediction as bars in a terminal."""
 
+from collections.abc import Iterator
+
 from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
@@ -22,6 +24,11 @@ def show_prediction(console: Console, source: str, prediction: Prediction) -> No
             (f"  ({rivals})", "dim"),
         )
     )
+    if original := prediction.original:
+        console.print(Text(f"  uncorrected: {original.label} {_percent(original.probability)}"))
+    if prediction.unfamiliar:
+        flag = f"unlike the training data (novelty {prediction.novelty:.1f}), so doubt all of this"
+        console.print(Text(f"  unfamiliar: {flag}", "bold yellow"))
     for warning in prediction.warnings:
         console.print(Text(f"  warning: {warning}", "yellow"))
 
@@ -53,7 +60,26 @@ def show_prediction(console: Console, source: str, prediction: Prediction) -> No
     table.add_row(total, "", f"{explanation.logit:+.3f}", style="bold")
     console.print(table, soft_wrap=False)
     console.print(Text(f"  The {subject} adds up within {explanation.tolerance:.0e}.", "dim"))
+    for line in _advice(prediction):
+        console.print(Text(f"  {line}"))
     console.print()
+
+
+def _advice(prediction: Prediction) -> Iterator[str]:
+    if prediction.suggestions:
+        yield "Worth checking:"
+    for doubt in prediction.suggestions:
+        right = "" if doubt.accuracy is None else f"; right {doubt.accuracy:.0%} of the time"
+        yield (
+            f"  {doubt.concept_name}: {doubt.value}?  "
+            f"(expected change {_percent(doubt.expected_change)}{right})"
+        )
+    if (flip := prediction.counterfactual) and flip.found:
+        yield f"It would be {flip.label} ({_percent(flip.probability)}) with:"
+        for change in flip.changes:
+            yield f"  {change.intervention.concept}: from {change.before} to {change.after}"
+    elif flip:
+        yield "Found no small set of changes that flips the label."
 
 
 def _percent(probability: float) -> str:
@@ -64,6 +90,8 @@ def _percent(probability: float) -> str:
 
 
 def _detail(term: Term) -> str:
+    if term.overridden:
+        return f"{term.value} (set)"
     if box := term.box:
         return f"{term.value} at {box.x + box.width / 2:.0f},{box.y + box.height / 2:.0f}"
     if term.nearest_exemplar is not None:

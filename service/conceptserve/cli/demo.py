@@ -47,7 +47,7 @@ async def _run(console: Console) -> None:
                 f"served over gRPC at {server.grpc}, on {model.device}.\n"
             )
             predictions = [await client.predict(name, x) for x in _samples(directory / name)]
-            clearest = max(predictions, key=lambda prediction: prediction.probability)
+            clearest = max(predictions, key=lambda one: (not one.unfamiliar, one.probability))
             show_prediction(console, "a held-out example", clearest)
     console.print(f"To keep them running:  conceptserve serve {directory}")
 

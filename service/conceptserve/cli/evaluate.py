@@ -2,23 +2,24 @@
 
 import dataclasses
 import json
-from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
-from conceptserve.cli.training import AsJson, Data
+from conceptserve.cli.training import AsJson, BundlePath, Data
 from conceptserve.errors import InvalidInputError
 from conceptserve.runtime.devices import DeviceChoice
 
+SplitName = Annotated[
+    Literal["train", "val", "test", "all"] | None,
+    typer.Option(help="By default the test split, or all if the data marks none."),
+]
+
 
 def evaluate(
-    bundle: Annotated[Path, typer.Argument(help="A bundle, or a model's folder.")],
+    bundle: BundlePath,
     data: Data,
-    split: Annotated[
-        Literal["train", "val", "test", "all"] | None,
-        typer.Option(help="By default the test split, or all if the data marks none."),
-    ] = None,
+    split: SplitName = None,
     ways: Annotated[
         int | None,
         typer.Option(min=2, help="protonet: measure episodes among this many of DATA's classes."),

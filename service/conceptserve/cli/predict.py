@@ -13,7 +13,7 @@ import typer
 from rich.console import Console
 
 from conceptserve.cli import remote
-from conceptserve.cli.arguments import holds_rows, read_inputs
+from conceptserve.cli.arguments import holds_rows, read_inputs, read_interventions
 from conceptserve.cli.bars import show_prediction
 from conceptserve.errors import ConceptServeError, InvalidInputError, quoted
 from conceptserve.local import load
@@ -35,6 +35,20 @@ def predict(
     top_k: Annotated[int, typer.Option(min=0, help="The most terms to show.")] = 5,
     label: Annotated[str, typer.Option(help="Explain this class, not the predicted one.")] = "",
     against: Annotated[str, typer.Option(help="Explain the margin over this class.")] = "",
+    values: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="CONCEPT=VALUE", help="Correct a concept; may repeat."),
+    ] = None,
+    activations: Annotated[
+        list[str] | None,
+        typer.Option("--activation", metavar="CONCEPT=NUMBER", help="Set one term; may repeat."),
+    ] = None,
+    suggestions: Annotated[
+        int, typer.Option(min=0, help="List this many concepts that are worth checking.")
+    ] = 0,
+    counterfactual: Annotated[
+        bool, typer.Option("--counterfactual", help="Find a few changes that flip the label.")
+    ] = False,
     picture: Annotated[
         Path | None, typer.Option(help='Save a "this looks like that" picture of one image.')
     ] = None,
@@ -50,13 +64,20 @@ def predict(
     \b
     Examples:
       conceptserve predict flowers tulip.jpg --picture why.png
-      conceptserve predict exported/penguins rows.csv --against Gentoo
+      conceptserve predict exported/penguins rows.csv --against Gentoo --counterfactual
+      conceptserve predict cells smear.jpg --set nucleus=round --suggestions 3
     """
     if picture and len(inputs) > 1:
         raise InvalidInputError(f"--picture: got {len(inputs)} inputs; expected one image")
     if picture and holds_rows(inputs[0]):
         raise InvalidInputError(f"--picture: got {quoted(inputs[0])}; expected an image")
-    options = Options(top_k=top_k, label=label, against=against)
+    options = Options(
+        top_k=top_k,
+        label=label,
+        against=against,
+        suggestions=suggestions,
+        counterfactual=counterfactual,
+    )
     console = Console(highlight=False, soft_wrap=True)
     failed = False
     with ExitStack() as stack:
@@ -64,15 +85,21 @@ def predict(
         get_concept: Callable[[int], Concept]
         if server is None and _is_path(model):
             local = load(Path(model, str(version)) if version else model)
-            predict_batch, get_concept = partial(local.predict_batch, **options), local.get_concept
+            info, predict_batch, get_concept = (
+                local.get_model(),
+                local.predict_batch,
+                local.get_concept,
+            )
         else:
             client = stack.enter_context(
                 remote.connect(server, token_file, tls, tls_ca, tls_cert, tls_key)
             )
             # Pinned, so that every reply and exemplar comes from one version.
-            version = client.get_model(model, version=version).version
-            predict_batch = partial(client.predict_batch, model, version=version, **options)
-            get_concept = partial(client.get_concept, model, version=version)
+            info = client.get_model(model, version=version)
+            predict_batch = partial(client.predict_batch, model, version=info.version)
+            get_concept = partial(client.get_concept, model, version=info.version)
+        options["interventions"] = read_interventions(values or [], activations or [], info)
+        predict_batch = partial(predict_batch, **options)
 
         for argument in inputs:
             for source, outcome in _outcomes(argument, predict_batch):

@@ -1,6 +1,5 @@
-"""conceptserve train, export and enroll"""
+"""conceptserve train and export"""
 
-import dataclasses
 import json
 import tomllib
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ Name = Annotated[str | None, typer.Option(help="The model's name; by default, af
 Out = Annotated[Path, typer.Option(help="The bundle goes to OUT/NAME/VERSION.")]
 Exemplars = Annotated[bool, typer.Option(help="Show concepts by training examples in the bundle.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
+BundlePath = Annotated[Path, typer.Argument(help="A bundle, or a model's folder.")]
 Data = Annotated[
     Path, typer.Argument(help="A CSV table, a CSV of image paths, class folders, or IDX files.")
 ]
@@ -24,7 +24,14 @@ _RIVALS = {
     "baseline_accuracy": "a black box",
     "probe_accuracy": "a linear probe on the same features",
 }
-_ROUTINE = {*_RIVALS, "accuracy", "calibration_error", "onnx_logit_difference", "temperature"}
+_ROUTINE = {
+    *_RIVALS,
+    "accuracy",
+    "calibration_error",
+    "onnx_logit_difference",
+    "temperature",
+    "unfamiliar_share",
+}
 
 
 def train(
@@ -89,7 +96,7 @@ def train(
         settings["concepts"] = concepts.split(",")
     if backbone is not None:
         settings["backbone"] = backbone
-    with _needing_the_train_extra():
+    with needing_the_train_extra():
         from conceptserve_training import pipeline
     bundle = pipeline.train(
         family,
@@ -122,39 +129,11 @@ def export(
     Example:
       conceptserve export checkpoints/flowers-1.safetensors --no-exemplars
     """
-    with _needing_the_train_extra():
+    with needing_the_train_extra():
         from conceptserve_training import pipeline
     _report(
         pipeline.export(checkpoint, data=data, name=name, out=out, exemplars=exemplars), as_json
     )
-
-
-def enroll(
-    bundle: Annotated[Path, typer.Argument(help="A protonet's bundle, or its model's folder.")],
-    label: Annotated[str, typer.Argument(metavar="CLASS", help="The new class's name.")],
-    images: Annotated[list[Path], typer.Argument(help="A few images of it, or their folder.")],
-    out: Annotated[
-        Path | None, typer.Option(help="Write to OUT/NAME/VERSION, not beside the bundle.")
-    ] = None,
-    exemplars: Annotated[bool, typer.Option(help="Keep up to five of the images to show.")] = True,
-    as_json: AsJson = False,
-) -> None:
-    """Add a class to a protonet from a few images, as its next version, with no training.
-
-    \b
-    Example:
-      conceptserve enroll exported/flowers orchid photos/orchid/
-    """
-    with _needing_the_train_extra():
-        from conceptserve_training import enrolment
-    result = enrolment.enroll(bundle, label, images, out, exemplars)
-    if as_json:
-        typer.echo(json.dumps(dataclasses.asdict(result), default=str))
-        return
-    typer.echo(f"Wrote {result.bundle}, with {result.label!r} from {result.images} images.")
-    if result.recognised is not None:
-        typer.echo(f"  Each left out in turn, {result.recognised} of them are recognised.")
-    typer.echo(f"  The class most like it is {result.nearest_class!r}.")
 
 
 def _parse_assignment(assignment: str) -> tuple[str, object]:
@@ -168,12 +147,12 @@ def _parse_assignment(assignment: str) -> tuple[str, object]:
 
 
 @contextmanager
-def _needing_the_train_extra() -> Iterator[None]:
+def needing_the_train_extra() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
         raise ConceptServeError(
-            f"training needs {error.name}, which isn't installed; "
+            f"this command needs {error.name}, which isn't installed; "
             "in the checkout, run `make install` or `pip install '.[train]'`"
         ) from error
 

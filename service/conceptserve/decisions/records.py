@@ -6,6 +6,7 @@ from typing import Any
 
 from conceptserve.inputs.decoding import Decoded
 from conceptserve.v1 import prediction_pb2 as pb
+from conceptserve.wire import Request, intervention
 
 FORMAT_VERSION = 1
 
@@ -19,13 +20,13 @@ def input_sha256(message: pb.Input, decoded: Decoded | None) -> str:
 
 def decision(
     reply: pb.PredictResponse,
-    options: pb.ExplainOptions,
+    request: Request,
     model_sha256: str,
     input_sha256: str,
     index: int | None,
 ) -> dict[str, Any]:
-    """Leaves out the similarity maps, for their size, and the warnings, which quote the input."""
-    explanation = reply.explanation
+    """Without similarity maps, for their size; warnings, which quote the input; and advice."""
+    explanation, options = reply.explanation, request.options
     return {
         "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
         "request_id": reply.request_id,
@@ -35,12 +36,13 @@ def decision(
         "model_sha256": model_sha256,
         "input_sha256": input_sha256,
         "options": {"top_k": options.top_k, "label": options.label, "against": options.against},
+        "interventions": [vars(intervention(sent)) for sent in request.interventions],
+        "original": _score(reply.original) if reply.HasField("original") else None,
+        "unfamiliar": reply.unfamiliar,
+        "novelty": reply.novelty,
         "label": reply.label,
         "probability": reply.probability,
-        "classes": [
-            {"label": score.label, "probability": score.probability, "logit": score.logit}
-            for score in reply.classes
-        ],
+        "classes": [_score(score) for score in reply.classes],
         "explanation": {
             "label": explanation.label,
             "against": explanation.against,
@@ -54,6 +56,10 @@ def decision(
     }
 
 
+def _score(score: pb.ClassScore) -> dict[str, object]:
+    return {"label": score.label, "probability": score.probability, "logit": score.logit}
+
+
 def _term(term: pb.Term) -> dict[str, object]:
     fields: dict[str, object] = {
         "concept_id": term.concept_id,
@@ -63,6 +69,7 @@ def _term(term: pb.Term) -> dict[str, object]:
         "activation": term.activation,
         "relevance": term.relevance,
         "contribution": term.contribution,
+        "overridden": term.overridden,
     }
     if term.HasField("box"):
         box = term.box

@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +17,7 @@ from conceptserve.bundle.reading import file_sha256, open_version
 from conceptserve.bundle.versions import is_bundle
 from conceptserve.decisions.records import FORMAT_VERSION, input_sha256
 from conceptserve.errors import ConceptServeError, InvalidInputError, quoted
-from conceptserve.explain.replies import reading
+from conceptserve.explain.readings import reading
 from conceptserve.local import LocalModel
 from conceptserve.predictor import REPLAY_TOLERANCE, Predictor
 from conceptserve.server.directory import find_models, find_versions
@@ -39,6 +39,10 @@ class _Record(BaseModel):
     model_sha256: str
     input_sha256: str
     options: _Options
+    interventions: list[results.Intervention]
+    original: results.ClassScore | None
+    unfamiliar: bool
+    novelty: float
     label: str
     probability: float
     classes: list[results.ClassScore] = Field(min_length=2)
@@ -177,6 +181,10 @@ def _check_consistency(record: _Record) -> None:
             math.isclose(s.probability, best.probability * math.exp(min(s.logit - best.logit, 0)))
             for s in record.classes
         ),
+        "the flag doesn't follow from the novelty": record.unfamiliar == (record.novelty > 1),
+        "it is corrected without an intervention, or the reverse": bool(record.interventions)
+        == bool(record.original)
+        >= any(term.overridden for term in explanation.terms),
         "the explanation is not of the class asked for": asked
         == (explanation.label, explanation.against),
         "the explanation's logit is not the class's": not logits.keys() >= set(asked)
@@ -191,7 +199,8 @@ def _check_constants(record: _Record, predictor: Predictor) -> None:
     """The names, the bias and any fixed relevances can be checked without the input."""
     manifest, explanation = predictor.bundle.manifest, record.explanation
     named = {explanation.label, explanation.against or explanation.label}
-    if unknown := named.union(score.label for score in record.classes) - set(manifest.classes):
+    named.update(score.label for score in (*record.classes, record.original) if score)
+    if unknown := named - set(manifest.classes):
         raise _MismatchError("model", f"the model has no class {quoted(min(unknown))}")
     signs = np.zeros(len(manifest.classes))
     signs[manifest.classes.index(explanation.label)] += 1
@@ -216,15 +225,21 @@ def _check_constants(record: _Record, predictor: Predictor) -> None:
 def _check_rerun(record: _Record, predictor: Predictor, value: wire.Input) -> None:
     logged, model = record.explanation, LocalModel(predictor)
     concepts = predictor.bundle.manifest.concepts
+    predict = partial(model.predict, value, interventions=record.interventions)
     try:
-        again = model.predict(value, top_k=2**31, label=logged.label, against=logged.against)
+        again = predict(top_k=2**31, label=logged.label, against=logged.against)
     except ConceptServeError as error:
         raise _MismatchError("rerun", f"its input now fails: {error}") from error
     # Logits, not labels: on another device a near tie may fall the other way.
     _require_close("rerun", "the highest logit", record.classes[0].logit, again.classes[0].logit)
     if record.label != again.label:
-        logit = model.predict(value, label=record.label).explanation.logit
+        logit = predict(label=record.label).explanation.logit
         _require_close("rerun", f"the logit of {record.label!r}", record.classes[0].logit, logit)
+    if (original := record.original) and again.original:
+        _require_close("rerun", "the original logit", original.logit, again.original.logit)
+        logit = model.predict(value, label=original.label).explanation.logit
+        _require_close("rerun", f"the original logit of {original.label!r}", original.logit, logit)
+    _require_close("rerun", "the novelty", record.novelty, again.novelty)
     _require_close("rerun", "the probability", record.probability, again.probability)
     _require_close("rerun", "the logit", logged.logit, again.explanation.logit)
     terms = {term.concept_id: term for term in again.explanation.terms}
@@ -233,6 +248,8 @@ def _check_rerun(record: _Record, predictor: Predictor, value: wire.Input) -> No
         for name in ("contribution", "activation"):
             what = f"the {name} of {term.concept_name!r}"
             _require_close("rerun", what, getattr(term, name), getattr(now, name))
+        if term.overridden != now.overridden:
+            raise _MismatchError("rerun", f"{term.concept_name!r} is wrongly marked as overridden")
         if not _points_at_the_same(term, now, concepts[term.concept_id].column is not None):
             raise _MismatchError("rerun", f"{term.concept_name!r} shows another part of the input")
     listed = sum(term.contribution for term in logged.terms)

@@ -1,17 +1,42 @@
 """The sum behind a logit: logit = bias + Σ relevance × activation. Pure NumPy."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 
+from conceptserve.bundle.manifest import ACTIVATIONS, BIAS, LOGITS, RELEVANCES
 from conceptserve.errors import SumMismatchError
 
 Size = TypeVar("Size", float, np.ndarray)
 
 _UNIT_ROUNDOFF = 2.0**-24  # of float32
 _UNDERFLOW = 1e-30  # products too small for float32 may be flushed to zero
+
+
+class Sums(NamedTuple):
+    """One input's sum for every class."""
+
+    logits: np.ndarray  # classes
+    activations: np.ndarray  # concepts
+    relevances: np.ndarray  # classes × concepts
+    bias: np.ndarray  # classes
+
+    @classmethod
+    def of(cls, outputs: Mapping[str, np.ndarray], row: int) -> Self:
+        relevances = outputs[RELEVANCES]
+        own = relevances[row if len(relevances) > 1 else 0]
+        return cls(outputs[LOGITS][row], outputs[ACTIVATIONS][row], own, outputs[BIAS])
+
+    def overridden(self, activations: Mapping[int, float]) -> Self:
+        """Moves the graph's own logits by what these terms change, in float64."""
+        if not activations:
+            return self
+        ids, changed = list(activations), self.activations.astype(np.float64)
+        changed[ids] = list(activations.values())
+        moves = self.relevances[:, ids] @ (changed[ids] - self.activations[ids])
+        return self._replace(logits=self.logits + moves, activations=changed)
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,11 +80,13 @@ def decompose(
     top_k: int,
     always: Sequence[int] = (),
     path: bool = False,
+    inherited: float = 0.0,
 ) -> Decomposition:
     """Splits a logit, or the margin between two, into its largest terms and the rest.
 
     The concepts in `always` are listed too. A `path` is instead every active concept, in order.
     Raises SumMismatchError unless they add up to the logit that the graph itself computed.
+    `inherited` is the tolerance of the sum that an overridden one was made from.
     """
     # In float64 the product of two float32 values is exact.
     values = activations.astype(np.float64)
@@ -83,7 +110,7 @@ def decompose(
         order = (-magnitudes).argsort(kind="stable")
         count = min(top_k, int(np.count_nonzero(magnitudes)))
     shown, rest = order[:count], order[count:]
-    if always:
+    if always and not path:
         wanted = np.isin(rest, always)
         shown, rest = np.concatenate([shown, rest[wanted]]), rest[~wanted]
     result = Decomposition(
@@ -94,13 +121,13 @@ def decompose(
         relevances=weights[shown].tolist(),
         contributions=contributions[shown].tolist(),
         remainder=float(contributions[rest].sum()),
-        tolerance=rounding_bound(size, len(values)),
+        tolerance=rounding_bound(size, len(values)) + inherited,
     )
     check_sum(offset + sum(result.contributions) + result.remainder, logit, result.tolerance)
     return result
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:
-    exponentials = np.exp(logits.astype(np.float64) - logits.max())
-    probabilities: np.ndarray = exponentials / exponentials.sum()
+    exponentials = np.exp(logits.astype(np.float64) - logits.max(-1, keepdims=True))
+    probabilities: np.ndarray = exponentials / exponentials.sum(-1, keepdims=True)
     return probabilities

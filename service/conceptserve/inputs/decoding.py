@@ -35,7 +35,7 @@ class Decoder:
             if kind == "features" and self.rows:
                 return Decoded(self.rows.from_features(message.features.values))
             if kind == "row" and self.rows:
-                row = {name: _plain(value) for name, value in message.row.fields.items()}
+                row = {name: plain(value) for name, value in message.row.fields.items()}
                 features, warnings = self.rows.from_row(row)
                 return Decoded(features, warnings=warnings)
         except InvalidInputError as error:
@@ -46,7 +46,7 @@ class Decoder:
         )
 
 
-def _plain(value: struct_pb2.Value) -> object:
+def plain(value: struct_pb2.Value) -> object:
     kind = value.WhichOneof("kind")
     if kind in ("struct_value", "list_value"):  # never valid, so only its outline is needed
         return {} if kind == "struct_value" else []

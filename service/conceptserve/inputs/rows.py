@@ -10,6 +10,10 @@ from conceptserve.bundle.manifest import ColumnSpec, TableSpec
 from conceptserve.errors import InvalidInputError, listed, quoted
 
 NO_CATEGORY = -1
+NO_OR_YES = {
+    **dict.fromkeys(["0", "no", "n", "false", "absent"], 0),
+    **dict.fromkeys(["1", "yes", "y", "true", "present"], 1),
+}
 _MISSING = frozenset({"", "?", "na", "n/a", "#n/a", "<na>", "nan", "null"})
 # Farther than this many standard deviations from the mean, float32 arithmetic may overflow.
 _MAX_DEVIATIONS = 1e12
@@ -19,6 +23,11 @@ _MAX_FLOAT32 = float(np.finfo(np.float32).max)
 def canonical(text: str) -> str:
     """The form in which column names, categories and labels are compared."""
     return unicodedata.normalize("NFKC", text).strip().casefold()
+
+
+def as_text(value: object) -> str:
+    """JSON turns the category "3" into the number 3.0."""
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
 
 
 def is_missing(value: object) -> bool:
@@ -44,6 +53,7 @@ class RowEncoder:
 
     def __init__(self, spec: TableSpec) -> None:
         self._columns = spec.columns
+        self.names = [column.name for column in spec.columns]
         self._indices = [
             {canonical(category): index for index, category in enumerate(column.categories)}
             for column in spec.columns
@@ -72,14 +82,14 @@ class RowEncoder:
                         f"{listed(column.categories)}; used no category"
                     )
             else:
-                features.append(self._number(index, value))
+                features.append(self.number(index, value))
         return np.array(features, np.float32), warnings
 
     def from_features(self, values: Sequence[float]) -> np.ndarray:
         if len(values) != len(self._columns):
             raise InvalidInputError(
                 f"got {len(values)} values; expected {len(self._columns)}, for the columns "
-                f"{listed(column.name for column in self._columns)}"
+                f"{listed(self.names)}"
             )
         features = np.array(values, np.float32)
         valid = (features >= self._low) & (features <= self._high)  # false for NaN
@@ -91,6 +101,16 @@ class RowEncoder:
                 f"expected {self._expected(index)}"
             )
         return features
+
+    def number(self, index: int, value: object) -> float:
+        number = parse_number(value)
+        low, high = self._limits[index]
+        if number is None or not low <= number <= high:
+            raise InvalidInputError(
+                f"{self._columns[index].name!r} is {quoted(value)}; "
+                f"expected {self._expected(index)}"
+            )
+        return number
 
     def read_back(self, features: np.ndarray, index: int) -> float | str | None:
         """One feature in the table's own terms."""
@@ -114,19 +134,7 @@ class RowEncoder:
             raise InvalidInputError(
                 f"{column.name!r} is {quoted(value)}; expected one of {listed(column.categories)}"
             )
-        # JSON turns the category "3" into the number 3.0.
-        text = str(value).removesuffix(".0") if isinstance(value, float) else str(value)
-        return self._indices[index].get(canonical(text), NO_CATEGORY)
-
-    def _number(self, index: int, value: object) -> float:
-        number = parse_number(value)
-        low, high = self._limits[index]
-        if number is None or not low <= number <= high:
-            raise InvalidInputError(
-                f"{self._columns[index].name!r} is {quoted(value)}; "
-                f"expected {self._expected(index)}"
-            )
-        return number
+        return self._indices[index].get(canonical(as_text(value)), NO_CATEGORY)
 
     def _expected(self, index: int) -> str:
         column = self._columns[index]

@@ -13,6 +13,7 @@ from conceptserve.server.pipeline import Answer, Order, Outcome
 from conceptserve.server.settings import MAX_BATCH_INPUTS, MAX_REPLY_BYTES, MB
 from conceptserve.server.shelving import Shelf
 from conceptserve.v1 import prediction_pb2 as pb
+from conceptserve.wire import Request
 
 
 class Core:
@@ -33,7 +34,7 @@ class Core:
                 del outcome  # or it and this frame would keep each other, and the input, alive
         _check_reply(outcome.reply.ByteSize())
         if self._decisions:
-            self._record(order, request.options, {None: outcome})
+            self._record(order, request, {None: outcome})
         return outcome.reply
 
     async def predict_batch(
@@ -73,7 +74,7 @@ class Core:
             order = await self._order(request, call)
             await pipeline.predict_each(order, request.inputs, receive)
             if self._decisions:
-                await asyncio.to_thread(self._record, order, request.options, answers)
+                await asyncio.to_thread(self._record, order, request, answers)
         return reply
 
     async def list_models(self, request: pb.ListModelsRequest, call: Call) -> pb.ListModelsResponse:
@@ -95,20 +96,18 @@ class Core:
         predictor = await self._catalog.predictor(request.model, request.version, call)
         return await asyncio.to_thread(describe_concept, predictor, request.concept_id)
 
-    async def _order(
-        self, request: pb.PredictRequest | pb.PredictBatchRequest, call: Call
-    ) -> Order:
+    async def _order(self, request: Request, call: Call) -> Order:
         predictor = await self._catalog.predictor(request.model, request.version, call)
-        return Order(call, predictor, predictor.explainer.question(request.options))
+        return Order(
+            call, predictor, predictor.questions.read(request.options, request.interventions)
+        )
 
-    def _record(
-        self, order: Order, options: pb.ExplainOptions, answers: dict[int | None, Answer]
-    ) -> None:
+    def _record(self, order: Order, request: Request, answers: dict[int | None, Answer]) -> None:
         assert self._decisions
         model = order.predictor.bundle.sha256
         for index in sorted(answers, key=lambda index: index or 0):
             answer = answers[index]
-            self._decisions.add(decision(answer.reply, options, model, answer.input_sha256, index))
+            self._decisions.add(decision(answer.reply, request, model, answer.input_sha256, index))
 
 
 def _with_versions(model: pb.Model, shelf: Shelf) -> pb.Model:

@@ -57,6 +57,12 @@ class Metrics:
             ["model", "label"],
             registry=registry,
         )
+        self.unfamiliar = Counter(
+            "conceptserve_unfamiliar_inputs_total",
+            "Predictions whose input was flagged as unlike the training data.",
+            ["model"],
+            registry=registry,
+        )
         self.sum_failures = Counter(
             "conceptserve_sum_failures_total",
             "Replies withheld because their terms didn't add up to the logit.",
@@ -95,6 +101,7 @@ class Metrics:
         for metric in (
             *(self.requests, self.request_seconds, self.failed_batch_inputs, self.stage_seconds),
             *(self.batch_size, self.predictions, self.sum_failures, self.refusals, self.loads),
+            self.unfamiliar,
         ):
             metric.remove_by_labels({"model": model})
 
@@ -109,5 +116,6 @@ class ModelMetrics:
         )
         self.batch_size = metrics.batch_size.labels(name)
         self.sum_failures = metrics.sum_failures.labels(name)
+        self.unfamiliar = metrics.unfamiliar.labels(name)
         self.predictions = cache(partial(metrics.predictions.labels, name))  # by class
         metrics.requests.labels(name, "OK")

@@ -11,7 +11,7 @@ from time import monotonic
 from conceptserve.bundle.manifest import ACTIVATIONS
 from conceptserve.decisions.records import input_sha256
 from conceptserve.errors import ConceptServeError, SumMismatchError, UnavailableError
-from conceptserve.explain.replies import Question
+from conceptserve.explain.questions import Question
 from conceptserve.inputs.decoding import Decoded
 from conceptserve.predictor import Predictor
 from conceptserve.runtime.batching import Batcher
@@ -212,13 +212,15 @@ class Pipeline:
             metrics.queue.observe(start - job.waiting_since)
             explaining = monotonic()
             try:
-                reply = predictor.explainer.reply(outputs, row, job.decoded, job.order.question)
+                reply = predictor.explain(outputs, row, job.decoded, job.order.question)
             except SumMismatchError as error:
                 metrics.sum_failures.inc()
                 outcomes.append(error)
             else:
                 reply.request_id = job.order.call.id
-                metrics.predictions(reply.label).inc()
+                metrics.predictions(reply.original.label or reply.label).inc()
+                if reply.unfamiliar:
+                    metrics.unfamiliar.inc()
                 outcomes.append(Answer(reply, job.input_sha256))
             metrics.explain.observe(monotonic() - explaining)
         side_by_side = len(self.batcher.running_since())

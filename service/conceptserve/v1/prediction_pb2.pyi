@@ -8,16 +8,30 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class PredictRequest(_message.Message):
-    __slots__ = ("model", "version", "input", "options")
+    __slots__ = ("model", "version", "input", "options", "interventions")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     INPUT_FIELD_NUMBER: _ClassVar[int]
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    INTERVENTIONS_FIELD_NUMBER: _ClassVar[int]
     model: str
     version: int
     input: Input
     options: ExplainOptions
-    def __init__(self, model: _Optional[str] = ..., version: _Optional[int] = ..., input: _Optional[_Union[Input, _Mapping]] = ..., options: _Optional[_Union[ExplainOptions, _Mapping]] = ...) -> None: ...
+    interventions: _containers.RepeatedCompositeFieldContainer[Intervention]
+    def __init__(self, model: _Optional[str] = ..., version: _Optional[int] = ..., input: _Optional[_Union[Input, _Mapping]] = ..., options: _Optional[_Union[ExplainOptions, _Mapping]] = ..., interventions: _Optional[_Iterable[_Union[Intervention, _Mapping]]] = ...) -> None: ...
+
+class Intervention(_message.Message):
+    __slots__ = ("concept_id", "concept_name", "activation", "value")
+    CONCEPT_ID_FIELD_NUMBER: _ClassVar[int]
+    CONCEPT_NAME_FIELD_NUMBER: _ClassVar[int]
+    ACTIVATION_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    concept_id: int
+    concept_name: str
+    activation: float
+    value: _struct_pb2.Value
+    def __init__(self, concept_id: _Optional[int] = ..., concept_name: _Optional[str] = ..., activation: _Optional[float] = ..., value: _Optional[_Union[_struct_pb2.Value, _Mapping]] = ...) -> None: ...
 
 class Input(_message.Message):
     __slots__ = ("image", "row", "features")
@@ -36,19 +50,23 @@ class Features(_message.Message):
     def __init__(self, values: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class ExplainOptions(_message.Message):
-    __slots__ = ("top_k", "label", "against", "omit_similarity_maps")
+    __slots__ = ("top_k", "label", "against", "omit_similarity_maps", "suggestions", "counterfactual")
     TOP_K_FIELD_NUMBER: _ClassVar[int]
     LABEL_FIELD_NUMBER: _ClassVar[int]
     AGAINST_FIELD_NUMBER: _ClassVar[int]
     OMIT_SIMILARITY_MAPS_FIELD_NUMBER: _ClassVar[int]
+    SUGGESTIONS_FIELD_NUMBER: _ClassVar[int]
+    COUNTERFACTUAL_FIELD_NUMBER: _ClassVar[int]
     top_k: int
     label: str
     against: str
     omit_similarity_maps: bool
-    def __init__(self, top_k: _Optional[int] = ..., label: _Optional[str] = ..., against: _Optional[str] = ..., omit_similarity_maps: bool = ...) -> None: ...
+    suggestions: int
+    counterfactual: bool
+    def __init__(self, top_k: _Optional[int] = ..., label: _Optional[str] = ..., against: _Optional[str] = ..., omit_similarity_maps: bool = ..., suggestions: _Optional[int] = ..., counterfactual: bool = ...) -> None: ...
 
 class PredictResponse(_message.Message):
-    __slots__ = ("model", "version", "label", "probability", "classes", "explanation", "warnings", "request_id")
+    __slots__ = ("model", "version", "label", "probability", "classes", "explanation", "warnings", "request_id", "original", "suggestions", "counterfactual", "unfamiliar", "novelty")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     LABEL_FIELD_NUMBER: _ClassVar[int]
@@ -57,6 +75,11 @@ class PredictResponse(_message.Message):
     EXPLANATION_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    ORIGINAL_FIELD_NUMBER: _ClassVar[int]
+    SUGGESTIONS_FIELD_NUMBER: _ClassVar[int]
+    COUNTERFACTUAL_FIELD_NUMBER: _ClassVar[int]
+    UNFAMILIAR_FIELD_NUMBER: _ClassVar[int]
+    NOVELTY_FIELD_NUMBER: _ClassVar[int]
     model: str
     version: int
     label: str
@@ -65,7 +88,46 @@ class PredictResponse(_message.Message):
     explanation: Explanation
     warnings: _containers.RepeatedScalarFieldContainer[str]
     request_id: str
-    def __init__(self, model: _Optional[str] = ..., version: _Optional[int] = ..., label: _Optional[str] = ..., probability: _Optional[float] = ..., classes: _Optional[_Iterable[_Union[ClassScore, _Mapping]]] = ..., explanation: _Optional[_Union[Explanation, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ..., request_id: _Optional[str] = ...) -> None: ...
+    original: ClassScore
+    suggestions: _containers.RepeatedCompositeFieldContainer[Suggestion]
+    counterfactual: Counterfactual
+    unfamiliar: bool
+    novelty: float
+    def __init__(self, model: _Optional[str] = ..., version: _Optional[int] = ..., label: _Optional[str] = ..., probability: _Optional[float] = ..., classes: _Optional[_Iterable[_Union[ClassScore, _Mapping]]] = ..., explanation: _Optional[_Union[Explanation, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ..., request_id: _Optional[str] = ..., original: _Optional[_Union[ClassScore, _Mapping]] = ..., suggestions: _Optional[_Iterable[_Union[Suggestion, _Mapping]]] = ..., counterfactual: _Optional[_Union[Counterfactual, _Mapping]] = ..., unfamiliar: bool = ..., novelty: _Optional[float] = ...) -> None: ...
+
+class Suggestion(_message.Message):
+    __slots__ = ("concept_name", "value", "expected_change", "accuracy")
+    CONCEPT_NAME_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    EXPECTED_CHANGE_FIELD_NUMBER: _ClassVar[int]
+    ACCURACY_FIELD_NUMBER: _ClassVar[int]
+    concept_name: str
+    value: str
+    expected_change: float
+    accuracy: float
+    def __init__(self, concept_name: _Optional[str] = ..., value: _Optional[str] = ..., expected_change: _Optional[float] = ..., accuracy: _Optional[float] = ...) -> None: ...
+
+class Counterfactual(_message.Message):
+    __slots__ = ("found", "label", "probability", "changes")
+    FOUND_FIELD_NUMBER: _ClassVar[int]
+    LABEL_FIELD_NUMBER: _ClassVar[int]
+    PROBABILITY_FIELD_NUMBER: _ClassVar[int]
+    CHANGES_FIELD_NUMBER: _ClassVar[int]
+    found: bool
+    label: str
+    probability: float
+    changes: _containers.RepeatedCompositeFieldContainer[Change]
+    def __init__(self, found: bool = ..., label: _Optional[str] = ..., probability: _Optional[float] = ..., changes: _Optional[_Iterable[_Union[Change, _Mapping]]] = ...) -> None: ...
+
+class Change(_message.Message):
+    __slots__ = ("intervention", "before", "after")
+    INTERVENTION_FIELD_NUMBER: _ClassVar[int]
+    BEFORE_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    intervention: Intervention
+    before: str
+    after: str
+    def __init__(self, intervention: _Optional[_Union[Intervention, _Mapping]] = ..., before: _Optional[str] = ..., after: _Optional[str] = ...) -> None: ...
 
 class ClassScore(_message.Message):
     __slots__ = ("label", "probability", "logit")
@@ -98,7 +160,7 @@ class Explanation(_message.Message):
     def __init__(self, label: _Optional[str] = ..., against: _Optional[str] = ..., logit: _Optional[float] = ..., bias: _Optional[float] = ..., terms: _Optional[_Iterable[_Union[Term, _Mapping]]] = ..., remainder: _Optional[float] = ..., tolerance: _Optional[float] = ..., is_rule: bool = ...) -> None: ...
 
 class Term(_message.Message):
-    __slots__ = ("concept_id", "concept_name", "group", "value", "activation", "relevance", "contribution", "box", "similarity_map", "nearest_exemplar")
+    __slots__ = ("concept_id", "concept_name", "group", "value", "activation", "relevance", "contribution", "box", "similarity_map", "nearest_exemplar", "overridden")
     CONCEPT_ID_FIELD_NUMBER: _ClassVar[int]
     CONCEPT_NAME_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
@@ -109,6 +171,7 @@ class Term(_message.Message):
     BOX_FIELD_NUMBER: _ClassVar[int]
     SIMILARITY_MAP_FIELD_NUMBER: _ClassVar[int]
     NEAREST_EXEMPLAR_FIELD_NUMBER: _ClassVar[int]
+    OVERRIDDEN_FIELD_NUMBER: _ClassVar[int]
     concept_id: int
     concept_name: str
     group: str
@@ -119,7 +182,8 @@ class Term(_message.Message):
     box: Box
     similarity_map: SimilarityMap
     nearest_exemplar: int
-    def __init__(self, concept_id: _Optional[int] = ..., concept_name: _Optional[str] = ..., group: _Optional[str] = ..., value: _Optional[str] = ..., activation: _Optional[float] = ..., relevance: _Optional[float] = ..., contribution: _Optional[float] = ..., box: _Optional[_Union[Box, _Mapping]] = ..., similarity_map: _Optional[_Union[SimilarityMap, _Mapping]] = ..., nearest_exemplar: _Optional[int] = ...) -> None: ...
+    overridden: bool
+    def __init__(self, concept_id: _Optional[int] = ..., concept_name: _Optional[str] = ..., group: _Optional[str] = ..., value: _Optional[str] = ..., activation: _Optional[float] = ..., relevance: _Optional[float] = ..., contribution: _Optional[float] = ..., box: _Optional[_Union[Box, _Mapping]] = ..., similarity_map: _Optional[_Union[SimilarityMap, _Mapping]] = ..., nearest_exemplar: _Optional[int] = ..., overridden: bool = ...) -> None: ...
 
 class Box(_message.Message):
     __slots__ = ("x", "y", "width", "height")
@@ -146,16 +210,18 @@ class SimilarityMap(_message.Message):
     def __init__(self, height: _Optional[int] = ..., width: _Optional[int] = ..., values: _Optional[_Iterable[float]] = ..., extent: _Optional[_Union[Box, _Mapping]] = ...) -> None: ...
 
 class PredictBatchRequest(_message.Message):
-    __slots__ = ("model", "version", "inputs", "options")
+    __slots__ = ("model", "version", "inputs", "options", "interventions")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    INTERVENTIONS_FIELD_NUMBER: _ClassVar[int]
     model: str
     version: int
     inputs: _containers.RepeatedCompositeFieldContainer[Input]
     options: ExplainOptions
-    def __init__(self, model: _Optional[str] = ..., version: _Optional[int] = ..., inputs: _Optional[_Iterable[_Union[Input, _Mapping]]] = ..., options: _Optional[_Union[ExplainOptions, _Mapping]] = ...) -> None: ...
+    interventions: _containers.RepeatedCompositeFieldContainer[Intervention]
+    def __init__(self, model: _Optional[str] = ..., version: _Optional[int] = ..., inputs: _Optional[_Iterable[_Union[Input, _Mapping]]] = ..., options: _Optional[_Union[ExplainOptions, _Mapping]] = ..., interventions: _Optional[_Iterable[_Union[Intervention, _Mapping]]] = ...) -> None: ...
 
 class PredictBatchResponse(_message.Message):
     __slots__ = ("results",)
@@ -218,7 +284,7 @@ class GetModelResponse(_message.Message):
     def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("name", "version", "family", "device", "metrics", "classes", "concepts", "image", "table", "sha256", "versions", "pinned_version")
+    __slots__ = ("name", "version", "family", "device", "metrics", "classes", "concepts", "image", "table", "sha256", "versions", "pinned_version", "named_concepts", "takes_activations")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -238,6 +304,8 @@ class Model(_message.Message):
     SHA256_FIELD_NUMBER: _ClassVar[int]
     VERSIONS_FIELD_NUMBER: _ClassVar[int]
     PINNED_VERSION_FIELD_NUMBER: _ClassVar[int]
+    NAMED_CONCEPTS_FIELD_NUMBER: _ClassVar[int]
+    TAKES_ACTIVATIONS_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: int
     family: str
@@ -250,7 +318,21 @@ class Model(_message.Message):
     sha256: str
     versions: _containers.RepeatedScalarFieldContainer[int]
     pinned_version: int
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., family: _Optional[str] = ..., device: _Optional[str] = ..., metrics: _Optional[_Mapping[str, float]] = ..., classes: _Optional[_Iterable[str]] = ..., concepts: _Optional[_Iterable[_Union[Concept, _Mapping]]] = ..., image: _Optional[_Union[ImageInput, _Mapping]] = ..., table: _Optional[_Union[TableInput, _Mapping]] = ..., sha256: _Optional[str] = ..., versions: _Optional[_Iterable[int]] = ..., pinned_version: _Optional[int] = ...) -> None: ...
+    named_concepts: _containers.RepeatedCompositeFieldContainer[NamedConcept]
+    takes_activations: bool
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., family: _Optional[str] = ..., device: _Optional[str] = ..., metrics: _Optional[_Mapping[str, float]] = ..., classes: _Optional[_Iterable[str]] = ..., concepts: _Optional[_Iterable[_Union[Concept, _Mapping]]] = ..., image: _Optional[_Union[ImageInput, _Mapping]] = ..., table: _Optional[_Union[TableInput, _Mapping]] = ..., sha256: _Optional[str] = ..., versions: _Optional[_Iterable[int]] = ..., pinned_version: _Optional[int] = ..., named_concepts: _Optional[_Iterable[_Union[NamedConcept, _Mapping]]] = ..., takes_activations: bool = ...) -> None: ...
+
+class NamedConcept(_message.Message):
+    __slots__ = ("name", "values", "concept_ids", "accuracy")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    CONCEPT_IDS_FIELD_NUMBER: _ClassVar[int]
+    ACCURACY_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    values: _containers.RepeatedScalarFieldContainer[str]
+    concept_ids: _containers.RepeatedScalarFieldContainer[int]
+    accuracy: float
+    def __init__(self, name: _Optional[str] = ..., values: _Optional[_Iterable[str]] = ..., concept_ids: _Optional[_Iterable[int]] = ..., accuracy: _Optional[float] = ...) -> None: ...
 
 class ImageInput(_message.Message):
     __slots__ = ("height", "width", "channels")
@@ -277,14 +359,16 @@ class Column(_message.Message):
     def __init__(self, name: _Optional[str] = ..., categories: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Concept(_message.Message):
-    __slots__ = ("id", "name", "group")
+    __slots__ = ("id", "name", "group", "disabled")
     ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
+    DISABLED_FIELD_NUMBER: _ClassVar[int]
     id: int
     name: str
     group: str
-    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., group: _Optional[str] = ...) -> None: ...
+    disabled: bool
+    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., group: _Optional[str] = ..., disabled: bool = ...) -> None: ...
 
 class GetConceptRequest(_message.Message):
     __slots__ = ("model", "version", "concept_id")

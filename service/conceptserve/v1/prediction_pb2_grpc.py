@@ -28,8 +28,9 @@ if _version_not_supported:
 class PredictionServiceStub(object):
     """Predictions from concept-based models, each with the terms that make up its logit.
 
-    Bad input gets INVALID_ARGUMENT, and an unknown model, version or concept gets NOT_FOUND. The
-    message names the field. A reply whose terms don't add up is never sent: it becomes INTERNAL.
+    Bad input, options or interventions get INVALID_ARGUMENT, and an unknown model, version or
+    `GetConceptRequest.concept_id` gets NOT_FOUND. The message names the field. A reply whose terms
+    don't add up is never sent: it becomes INTERNAL.
 
     A call that is too large, or can't be answered in time, gets RESOURCE_EXHAUSTED. Its trailer
     `grpc-retry-pushback-ms` says when to try again; without one, or at -1, don't. Every call is safe
@@ -73,8 +74,9 @@ class PredictionServiceStub(object):
 class PredictionServiceServicer(object):
     """Predictions from concept-based models, each with the terms that make up its logit.
 
-    Bad input gets INVALID_ARGUMENT, and an unknown model, version or concept gets NOT_FOUND. The
-    message names the field. A reply whose terms don't add up is never sent: it becomes INTERNAL.
+    Bad input, options or interventions get INVALID_ARGUMENT, and an unknown model, version or
+    `GetConceptRequest.concept_id` gets NOT_FOUND. The message names the field. A reply whose terms
+    don't add up is never sent: it becomes INTERNAL.
 
     A call that is too large, or can't be answered in time, gets RESOURCE_EXHAUSTED. Its trailer
     `grpc-retry-pushback-ms` says when to try again; without one, or at -1, don't. Every call is safe
@@ -156,8 +158,9 @@ def add_PredictionServiceServicer_to_server(servicer, server):
 class PredictionService(object):
     """Predictions from concept-based models, each with the terms that make up its logit.
 
-    Bad input gets INVALID_ARGUMENT, and an unknown model, version or concept gets NOT_FOUND. The
-    message names the field. A reply whose terms don't add up is never sent: it becomes INTERNAL.
+    Bad input, options or interventions get INVALID_ARGUMENT, and an unknown model, version or
+    `GetConceptRequest.concept_id` gets NOT_FOUND. The message names the field. A reply whose terms
+    don't add up is never sent: it becomes INTERNAL.
 
     A call that is too large, or can't be answered in time, gets RESOURCE_EXHAUSTED. Its trailer
     `grpc-retry-pushback-ms` says when to try again; without one, or at -1, don't. Every call is safe

@@ -10,7 +10,7 @@ import numpy as np
 from conceptserve.bundle.manifest import Record
 from conceptserve.errors import InvalidInputError, listed, quoted
 from conceptserve.inputs import tables
-from conceptserve.inputs.rows import canonical, is_missing, parse_number
+from conceptserve.inputs.rows import NO_OR_YES, canonical, is_missing, parse_number
 from conceptserve_training import progress
 from conceptserve_training.data.examples import Example
 from conceptserve_training.data.profiling import spellings
@@ -18,10 +18,6 @@ from conceptserve_training.data.profiling import spellings
 MISSING = -1
 
 _MAX_VALUES = 30
-_NO_YES = {
-    **dict.fromkeys(["0", "no", "n", "false", "absent"], 0),
-    **dict.fromkeys(["1", "yes", "y", "true", "present"], 1),
-}
 
 
 class NamedConcept(Record):
@@ -29,7 +25,7 @@ class NamedConcept(Record):
     values: tuple[str, ...] = ()  # empty if it is simply absent (0) or present (1)
 
     def index(self, cells: Sequence[str]) -> list[int]:
-        known = {canonical(value): i for i, value in enumerate(self.values)} or _NO_YES
+        known = {canonical(value): i for i, value in enumerate(self.values)} or NO_OR_YES
         found = {cell: known.get(canonical(_tidy(cell)), MISSING) for cell in set(cells)}
         return [found[cell] for cell in cells]
 
@@ -123,7 +119,7 @@ def _profile(rows: Sequence[dict[str, str]], names: list[str]) -> tuple[NamedCon
                 f"concepts: {name!r} has values such as {listed((fractions or values)[:3])}; "
                 f"expected yes and no, or up to {_MAX_VALUES} categories. Put numbers into bins"
             )
-        is_yes_or_no = all(canonical(value) in _NO_YES for value in values)
+        is_yes_or_no = all(canonical(value) in NO_OR_YES for value in values)
         concept = NamedConcept(name=name, values=() if is_yes_or_no else tuple(sorted(values)))
         counts = Counter(concept.index(cells))
         if len(counts) < 2:

@@ -68,7 +68,8 @@ class Cbm(TrunkFamily):
         return self.concepts.scores(distributions)
 
     def evidence(self, x: Tensor) -> Evidence:
-        return self._from_scores(self.scores(self.concept_logits(x)))
+        features = self.trunk(x)
+        return replace(self._from_scores(self.scores(self.concepts(features))), features=features)
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         logits = self.concept_logits(batch.x)
@@ -111,8 +112,9 @@ class Cbm(TrunkFamily):
 
     def describe_concepts(self, count: int) -> list[ConceptSpec]:
         measure = "presence" if self.recipe.hard else "probability"
+        reading = {"measure": measure, "lowest": 0.0, "highest": 1.0}
         return [
-            spec.model_copy(update={"measure": measure, "offset": typical})
+            spec.model_copy(update=reading | {"offset": typical})
             for spec, typical in zip(self.concepts.specs, self.typical.tolist(), strict=True)
         ]
 

@@ -14,6 +14,7 @@ it needs about ten epochs, not 1,500.
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -69,7 +70,9 @@ class Pcn(TrunkFamily):
         return squared_distances(self.probe_features(x), self.prototypes)
 
     def evidence(self, x: Tensor) -> Evidence:
-        return self._from_distances(self.distances(x))
+        features = self.trunk(x)
+        distances = squared_distances(self.code(features), self.prototypes)
+        return replace(self._from_distances(distances), features=features)
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         code = self.probe_features(batch.x)
@@ -100,6 +103,7 @@ class Pcn(TrunkFamily):
                 measure="squared distance",
                 offset=typical,
                 gain=-1,
+                lowest=0,
             )
             for index, (label, typical) in enumerate(
                 zip(favoured, self.typical.tolist(), strict=True)

@@ -76,14 +76,15 @@ class ProtoNet(TrunkFamily):
     def evidence(self, x: Tensor) -> Evidence:
         embedding, lengths = self.probe_features(x), self.centroids.square().sum(1)
         # The training mean of d² is spread + length, so the logit comes to spread − d².
-        activations = self.spread + lengths - squared_distances(embedding, self.centroids)
+        distances = squared_distances(embedding, self.centroids)
         to_support = squared_distances(embedding, self.support.flatten(0, 1))
         return Evidence(
-            activations=activations,
+            activations=self.spread + lengths - distances,
             relevances=torch.eye(len(lengths), device=lengths.device)[None],
             bias=-lengths,
             embedding=embedding,
             exemplar_distances=to_support.unflatten(1, self.shown.shape),
+            novelty=distances.amin(1),  # which still holds when a class is enrolled
         )
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:

@@ -109,7 +109,10 @@ class ProtoPNet(Family):
 
     def closeness(self, x: Tensor) -> Tensor:
         """N × prototypes × patches: the cosine, or minus the squared distance."""
-        z = self.embed(self.backbone.patches(x))
+        return self._closeness(self.backbone.patches(x))
+
+    def _closeness(self, patches: Tensor) -> Tensor:
+        z = self.embed(patches)
         prototypes: Tensor = self.prototypes
         if self.cosine:
             return (z @ F.normalize(prototypes, dim=1).T).mT
@@ -121,12 +124,14 @@ class ProtoPNet(Family):
         return -squared.float().clamp(min=0).mT
 
     def evidence(self, x: Tensor) -> Evidence:
-        maps = self._similarity(self.closeness(x))
+        patches, summary = self.backbone.patches_and_summary(x)
+        maps = self._similarity(self._closeness(patches))
         return Evidence(
             activations=maps.amax(2),
             relevances=self.head[None],
             bias=self.bias,
             patch_similarities=maps.unflatten(2, self.backbone.grid),
+            features=torch.cat([summary, patches.mean(1)], dim=1),
         )
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
@@ -265,10 +270,17 @@ class ProtoPNet(Family):
     def describe_concepts(self, count: int) -> list[ConceptSpec]:
         seen: Counter[str] = Counter()
         concepts = []
+        lowest, highest = (-1, 1) if self.cosine else (0, math.log(1e4))
         for owner in (self.task.classes[label] for label in self.owners.tolist()):
             seen[owner] += 1
             concepts.append(
-                ConceptSpec(name=f"{owner} #{seen[owner]}", group=owner, measure="similarity")
+                ConceptSpec(
+                    name=f"{owner} #{seen[owner]}",
+                    group=owner,
+                    measure="similarity",
+                    lowest=lowest,
+                    highest=highest,
+                )
             )
         return concepts
 

@@ -80,10 +80,13 @@ class Senn(Family):
 
     def evidence(self, x: Tensor) -> Evidence:
         theta = self.relevance(x)  # N × classes × concepts
+        features = self.probe_features(x)
+        read = self.concepts.code if isinstance(self.concepts, LearnedConcepts) else self.concepts
         return Evidence(
-            activations=self.concepts(x),
+            activations=read(features),
             relevances=theta - theta.mean(1, keepdim=True),
             bias=self.bias - self.bias.mean(),
+            features=features,
         )
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
@@ -127,7 +130,7 @@ class Senn(Family):
 
     def describe_concepts(self, count: int) -> list[ConceptSpec]:
         if isinstance(self.concepts, LearnedConcepts):
-            return super().describe_concepts(count)
+            return [ConceptSpec(name=f"concept {index}", lowest=0) for index in range(count)]
         return self.concepts.specs
 
     def ground(self, feed: Feed) -> list[list[Grounding]]:

@@ -61,6 +61,7 @@ class Tree(Family):
     name = "tree"
     input_kinds = ("table",)
     term_order = "path"
+    takes_activations = False
     recipe_type = TreeRecipe
     recipe: TreeRecipe
     scaling: TableScaling
@@ -190,14 +191,13 @@ class Tree(Family):
         ):
             feature = self.scaling.features[index]
             if feature.group:
-                category = feature.name.removeprefix(f"{feature.group}=")
-                name = f"{feature.group} is {'' if above else 'not '}{category}"
+                name = f"{feature.group} is {'' if above else 'not '}{feature.category}"
             else:
                 number = np.format_float_positional(threshold, trim="-")
                 name = f"{feature.name} {'>' if above else '≤'} {number}"
             seen[name] += 1  # a condition may recur in another branch
             name += f" ({seen[name]})" if seen[name] > 1 else ""
-            concepts.append(feature.model_copy(update={"name": name}))
+            concepts.append(feature.model_copy(update={"name": name, "category": ""}))
         return concepts
 
     def ground(self, feed: Feed) -> list[list[Grounding]]:

@@ -73,7 +73,8 @@ class Whitening(TrunkFamily):
 
         Their relevance is the head's weight along the direction in which this input lies.
         """
-        axes, count = self.whitened(x), len(self.named)
+        features, count = self.trunk(x), len(self.named)
+        axes = (self.projection(features) - self.centre) @ self.forth
         weights = (self.head.weight - self.head.weight.mean(0)) @ self.back.T  # classes × axes
         bias = self.head(self.centre)
         size = axes[:, count:].square().mean(1, keepdim=True).sqrt().clamp(min=1e-6)
@@ -83,6 +84,7 @@ class Whitening(TrunkFamily):
             activations=torch.cat([axes[:, :count], size], dim=1),
             relevances=torch.cat([fixed, along[:, :, None]], dim=2),
             bias=bias - bias.mean(),
+            features=features,
         )
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
@@ -133,7 +135,7 @@ class Whitening(TrunkFamily):
         specs = [self.concepts.specs[index] for index in self.named.tolist()]
         return [
             *(spec.model_copy(update={"measure": "z-score"}) for spec in specs),
-            ConceptSpec(name=UNNAMED, group=UNNAMED, measure="size"),
+            ConceptSpec(name=UNNAMED, group=UNNAMED, measure="size", lowest=0),
         ]
 
     def diagnose(self, feed: Feed) -> dict[str, float]:

@@ -40,7 +40,10 @@ class ConceptLayer(nn.Module):
         slots = []
         for index, concept in enumerate(vocabulary.concepts):
             name = concept.name
-            named = [ConceptSpec(name=f"{name}={value}", group=name) for value in concept.values]
+            named = [
+                ConceptSpec(name=f"{name}={value}", group=name, category=value)
+                for value in concept.values
+            ]
             self.specs += named or [ConceptSpec(name=name)]
             slots += [index * self.values + value for value in range(len(named)) or [1]]
         self.register_buffer("padding", _NEVER * (torch.arange(self.values) >= counts[:, None]))

@@ -41,7 +41,10 @@ class TableScaling(nn.Module):
         ]
         self.features = [
             ConceptSpec(
-                name=f"{column.name}={column.categories[category]}", group=column.name, column=index
+                name=f"{column.name}={column.categories[category]}",
+                group=column.name,
+                column=index,
+                category=column.categories[category],
             )
             if column.categories
             else ConceptSpec(name=column.name, column=index)

@@ -1,0 +1,56 @@
+"""conceptserve audit"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from conceptserve.cli.evaluate import SplitName
+from conceptserve.cli.training import AsJson, BundlePath, Data, needing_the_train_extra
+from conceptserve.errors import ConceptServeError
+
+
+def audit(
+    bundle: BundlePath,
+    data: Data,
+    split: SplitName = None,
+    require: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="FIGURE>=NUMBER", help="Exit 1 unless this holds of the JSON; may repeat."
+        ),
+    ] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(help="The card's .html file, or its folder; by default, beside the bundle."),
+    ] = None,
+    effort: Annotated[
+        float, typer.Option(min=0.01, max=1000, help="Multiplies the examples in the slow checks.")
+    ] = 1,
+    as_json: AsJson = False,
+) -> None:
+    """Measure how far a model's concepts can be trusted, and write a model card.
+
+    \b
+    Examples:
+      conceptserve audit exported/flowers photos/
+      conceptserve audit exported/cells cells.csv --require 'accuracy>=0.95' --require 'problems<=0'
+    """
+    with needing_the_train_extra():
+        from conceptserve_training.audit import auditing
+        from conceptserve_training.audit.requirements import parse
+    wanted = [parse(text) for text in require or ()]
+    card = auditing.audit(bundle, data, split, out, effort, wanted)
+    report = card.report
+    if as_json:
+        typer.echo(card.json.read_text("utf-8"), nl=False)
+    else:
+        typer.echo(
+            f"\n{report.model} version {report.version}, on {report.scope}: "
+            f"accuracy {report.accuracy:.2%}.\n{report.headline}"
+        )
+        for finding in report.findings:
+            typer.echo(f"  {finding.level}: {finding.message}")
+        typer.echo(f"Wrote {card.html} and {card.json.name}.")
+    if failed := [outcome.message for outcome in report.requirements if not outcome.met]:
+        raise ConceptServeError(f"--require: {'; '.join(failed)}")

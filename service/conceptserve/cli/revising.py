@@ -1,0 +1,88 @@
+"""conceptserve enroll, rename and disable: changes to a bundle, each as its next version"""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from conceptserve.cli.training import AsJson, BundlePath, Data, needing_the_train_extra
+from conceptserve.errors import InvalidInputError
+
+Out = Annotated[Path | None, typer.Option(help="Write to OUT/NAME/VERSION, not beside the bundle.")]
+
+
+def enroll(
+    bundle: Annotated[Path, typer.Argument(help="A protonet's bundle, or its model's folder.")],
+    label: Annotated[str, typer.Argument(metavar="CLASS", help="The new class's name.")],
+    images: Annotated[list[Path], typer.Argument(help="A few images of it, or their folder.")],
+    out: Out = None,
+    exemplars: Annotated[bool, typer.Option(help="Keep up to five of the images to show.")] = True,
+    as_json: AsJson = False,
+) -> None:
+    """Add a class to a protonet from a few images, as its next version, with no training.
+
+    \b
+    Example:
+      conceptserve enroll exported/flowers orchid photos/orchid/
+    """
+    with needing_the_train_extra():
+        from conceptserve_training import enrolment
+    result = enrolment.enroll(bundle, label, images, out, exemplars)
+    if as_json:
+        typer.echo(json.dumps(dataclasses.asdict(result), default=str))
+        return
+    typer.echo(f"Wrote {result.bundle}, with {result.label!r} from {result.images} images.")
+    if result.recognised is not None:
+        typer.echo(f"  Each left out in turn, {result.recognised} of them are recognised.")
+    typer.echo(f"  The class most like it is {result.nearest_class!r}.")
+
+
+def rename(
+    bundle: BundlePath,
+    names: Annotated[
+        list[str],
+        typer.Argument(metavar="OLD NEW...", help="Pairs of a name or id, and its new name."),
+    ],
+    out: Out = None,
+    as_json: AsJson = False,
+) -> None:
+    """Give concepts better names, as the model's next version. Its answers stay the same.
+
+    \b
+    Example:
+      conceptserve rename exported/flowers "daisy #1" "white petals" 7 "yellow centre"
+    """
+    from conceptserve_training import renaming
+
+    if len(names) % 2:
+        raise InvalidInputError(
+            f"got {len(names)} names; expected pairs of OLD NEW, with quotes around any spaces"
+        )
+    path = renaming.rename(bundle, list(zip(names[::2], names[1::2], strict=True)), out)
+    typer.echo(json.dumps({"bundle": str(path)}) if as_json else f"Wrote {path}.")
+
+
+def disable(
+    bundle: BundlePath,
+    data: Data,
+    concepts: Annotated[list[str], typer.Argument(help="Names or ids, or a group's name.")],
+    out: Out = None,
+    as_json: AsJson = False,
+) -> None:
+    """Switch concepts off and fit the head again on DATA, as the model's next version.
+
+    \b
+    Example:
+      conceptserve disable exported/flowers photos/ "roses #2" "roses #5"
+    """
+    with needing_the_train_extra():
+        from conceptserve_training import disabling
+    result = disabling.disable(bundle, data, concepts, out)
+    if as_json:
+        typer.echo(json.dumps(dataclasses.asdict(result), default=str))
+        return
+    typer.echo(f"Wrote {result.bundle}, without {', '.join(map(repr, result.concepts))}.")
+    for split, after in result.accuracy.items():
+        typer.echo(f"  {split:<4} accuracy {after:.2%}, from {result.accuracy_before[split]:.2%}")

@@ -1,0 +1,190 @@
+"""What a person says about a concept, as the activations and table cells that it sets."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from conceptserve.bundle.manifest import ConceptSpec, Manifest, NamedConceptSpec, TableSpec
+from conceptserve.errors import InvalidInputError, listed, quoted
+from conceptserve.inputs.decoding import Decoded, plain
+from conceptserve.inputs.rows import NO_OR_YES, RowEncoder, as_text, canonical, parse_number
+from conceptserve.v1 import prediction_pb2 as pb
+
+_MAX_ACTIVATION = 1e12  # as for a column, in standard deviations
+
+
+@dataclass(frozen=True, slots=True)
+class Overrides:
+    activations: dict[int, float] = field(default_factory=dict)  # by concept
+    cells: dict[int, float] = field(default_factory=dict)  # features, by column
+    warnings: list[str] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.activations or self.cells)
+
+    def edited(self, decoded: Decoded) -> Decoded:
+        tensor = decoded.tensor.copy()
+        tensor[list(self.cells)] = list(self.cells.values())
+        still_filled_in = {i: text for i, text in decoded.warnings.items() if i not in self.cells}
+        return Decoded(tensor, warnings=still_filled_in)
+
+
+class _Target(NamedTuple):
+    """What a name stands for: one term, or the whole that terms belong to, or both."""
+
+    name: str
+    concept: int | None = None
+    named: NamedConceptSpec | None = None
+    column: int | None = None
+
+
+class InterventionReader:
+    """Immutable, so any thread may use it."""
+
+    def __init__(self, manifest: Manifest, rows: RowEncoder | None) -> None:
+        self._manifest, self._rows = manifest, rows
+        self._columns = manifest.input.columns if isinstance(manifest.input, TableSpec) else ()
+        owners = {index: named for named in manifest.named_concepts for index in named.concepts}
+        self._by_id = [
+            _Target(concept.name, index, owners.get(index), concept.column)
+            for index, concept in enumerate(manifest.concepts)
+        ]
+        wholes = [_Target(named.name, named=named) for named in manifest.named_concepts]
+        if any(concept.column is not None for concept in manifest.concepts):
+            wholes += [_Target(column.name, column=i) for i, column in enumerate(self._columns)]
+        self._by_name = {target.name: target for target in (*wholes, *self._by_id)}
+        self._by_loose_name = {canonical(name): target for name, target in self._by_name.items()}
+
+    def read(self, interventions: Sequence[pb.Intervention]) -> Overrides:
+        overrides = Overrides()
+        for index, intervention in enumerate(interventions):
+            try:
+                self._add(intervention, overrides)
+            except InvalidInputError as error:
+                raise InvalidInputError(f"interventions[{index}]: {error}") from None
+        for index in overrides.activations:
+            if (target := self._by_id[index]).column in overrides.cells:
+                raise InvalidInputError(
+                    f"interventions: got both a value and an activation for {target.name!r}; "
+                    "expected one of them"
+                )
+        return overrides
+
+    def _add(self, intervention: pb.Intervention, overrides: Overrides) -> None:
+        target, setting = self._find(intervention), intervention.WhichOneof("setting")
+        concept = None if target.concept is None else self._manifest.concepts[target.concept]
+        category, value = concept.category if concept else "", plain(intervention.value)
+        if setting is None:
+            raise InvalidInputError(
+                f"got nothing to set {target.name!r} to; expected a value or an activation"
+            )
+        if setting == "activation":
+            self._set_activation(target, intervention.activation, overrides)
+        elif target.column is not None:
+            self._set_cell(target.column, value, category, overrides)
+        elif (named := target.named) and not _is_a_chance(value, concept):
+            chosen = _choose(named.name, named.values, value, category)
+            for index, activation in zip(named.concepts, named.activations[chosen], strict=True):
+                _set_once(overrides.activations, index, activation, named.name)
+        else:
+            assert concept is not None
+            self._set_activation(target, _activation_reading(concept, value), overrides)
+
+    def _find(self, intervention: pb.Intervention) -> _Target:
+        if intervention.HasField("concept_id"):
+            if intervention.concept_id >= len(self._by_id):
+                raise InvalidInputError(
+                    f"got the concept_id {intervention.concept_id}; "
+                    f"expected 0 to {len(self._by_id) - 1}"
+                )
+            return self._by_id[intervention.concept_id]
+        name = intervention.concept_name
+        if target := self._by_name.get(name) or self._by_loose_name.get(canonical(name[:1000])):
+            return target
+        came = f"the concept {quoted(name)}" if name else "no concept"
+        raise InvalidInputError(f"got {came}; expected one of {listed(self._by_name, name)}")
+
+    def _set_activation(self, target: _Target, activation: float, overrides: Overrides) -> None:
+        if not self._manifest.takes_activations:
+            raise InvalidInputError(
+                f"got an activation for {target.name!r}; this model expects a value for a column, "
+                f"one of {listed(column.name for column in self._columns)}"
+            )
+        if target.concept is None:
+            terms = [t.name for t in self._by_id if (t.named, t.column) == target[2:]]
+            raise InvalidInputError(
+                f"got an activation for {target.name!r}, which is not one term; expected a value"
+                + (f", or an activation for one of {listed(terms)}" if terms else "")
+            )
+        if not abs(activation) <= _MAX_ACTIVATION:
+            raise InvalidInputError(
+                f"got the activation {activation:g} for {target.name!r}; expected a finite number "
+                "on the scale of those in its explanations"
+            )
+        _set_once(overrides.activations, target.concept, activation, target.name)
+        seen = self._manifest.concepts[target.concept].seen
+        _warn_beyond(seen, activation, f"the activation of {target.name!r}", overrides)
+
+    def _set_cell(self, index: int, value: object, category: str, overrides: Overrides) -> None:
+        assert self._rows is not None
+        column = self._columns[index]
+        feature: float
+        if column.categories:
+            feature = _choose(column.name, column.categories, value, category)
+        else:
+            if column.seen == (0, 1):
+                value = NO_OR_YES.get(canonical(as_text(value)), value)
+            feature = self._rows.number(index, str(value) if isinstance(value, bool) else value)
+            _warn_beyond(column.seen, feature, repr(column.name), overrides)
+        _set_once(overrides.cells, index, feature, column.name)
+
+
+def _choose(name: str, values: Sequence[str], value: object, category: str) -> int:
+    """Which of `values` is meant. Yes or no may be said of a term that stands for a `category`."""
+    spellings, text = [canonical(known) for known in values], canonical(as_text(value))
+    if value is not None and text in spellings:
+        return spellings.index(text)
+    if (truth := NO_OR_YES.get(text)) is not None:
+        if category in values and (truth or len(values) == 2):
+            return values.index(category) if truth else 1 - values.index(category)
+        if (truths := [NO_OR_YES.get(known) for known in spellings]) in ([0, 1], [1, 0]):
+            return truths.index(truth)
+    raise InvalidInputError(
+        f"got {quoted(value)} for {name!r}; expected one of {listed(values, as_text(value))}"
+    )
+
+
+def _is_a_chance(value: object, concept: ConceptSpec | None) -> bool:
+    """Whether a yes-or-no concept is given a probability, such as 0.7."""
+    is_soft = concept is not None and concept.measure == "probability" and not concept.category
+    return is_soft and 0 < (parse_number(value) or 0) < 1
+
+
+def _activation_reading(concept: ConceptSpec, value: object) -> float:
+    """The activation at which the concept's measure reads `value`."""
+    lowest = -math.inf if concept.lowest is None else concept.lowest
+    highest = math.inf if concept.highest is None else concept.highest
+    amount = None if isinstance(value, bool) else parse_number(value)
+    if amount is None or not (math.isfinite(amount) and lowest <= amount <= highest):
+        limits = f" from {lowest:g} to {highest:g}" if lowest > -math.inf else ""
+        raise InvalidInputError(
+            f"got {quoted(value)} for {concept.name!r}; expected its {concept.measure}, "
+            f"a number{limits.replace('to inf', 'up')}"
+        )
+    return (amount - concept.offset) / concept.gain
+
+
+def _set_once(settings: dict[int, float], index: int, setting: float, name: str) -> None:
+    if index in settings:
+        raise InvalidInputError(f"got {name!r} a second time; expected each concept once")
+    settings[index] = setting
+
+
+def _warn_beyond(
+    seen: Sequence[float] | None, number: float, what: str, overrides: Overrides
+) -> None:
+    if seen and not seen[0] <= number <= seen[-1]:
+        overrides.warnings.append(
+            f"{what} is set to {number:g}; in training it ran from {seen[0]:g} to {seen[-1]:g}"
+        )

@@ -1,0 +1,189 @@
+"""The audit's measures, its verdict, its gate and its card."""
+
+import base64
+import csv
+import json
+import re
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from typer.testing import CliRunner
+
+from benchmarks import twins
+from conceptserve import ConceptServeError, InvalidInputError
+from conceptserve.bundle.manifest import PatchGrid
+from conceptserve.bundle.reading import open_bundle
+from conceptserve.cli.app import app
+from conceptserve_training import export
+from conceptserve_training.audit import locations
+from conceptserve_training.audit.annotations import Annotations, read_annotations
+from conceptserve_training.audit.auditing import audit
+from conceptserve_training.audit.requirements import parse
+from conceptserve_training.audit.torch_graph import TorchGraph
+from conceptserve_training.data.sources import read_source
+from conceptserve_training.evaluation import evaluate
+from conceptserve_training.renaming import rename
+from conftest import TABLE_MODELS
+
+QUICK = 0.1
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.links, self.text = set(), [], ""
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.links += [value for key, value in attributes if key in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+    def photos(self):
+        return [link for link in self.links if link.startswith("data:image/jpeg")]
+
+
+@pytest.fixture
+def data(name, penguins_csv, digit_list):
+    return penguins_csv if name in TABLE_MODELS else digit_list
+
+
+def test_every_family_gets_a_card_that_stands_alone(models, name, data, tmp_path):
+    card = audit(models / name, data, out=tmp_path, effort=QUICK)
+    report, page = json.loads(card.json.read_text()), Page(card.html)
+    manifest = open_bundle(models / name).manifest
+    assert report["accuracy"] == evaluate(models / name, data, None, "cpu").scores.accuracy
+    assert sum(figures["examples"] for figures in report["classes"].values()) == report["examples"]
+    assert report["headline"] in page.text
+    assert all(concept.name in page.text for concept in manifest.concepts)
+    assert all(link.startswith(("data:image/", "#")) for link in page.links)
+    assert bool(page.photos()) == (name not in TABLE_MODELS)
+    assert bool(report["patches"]) == (name in ("cosine", "paper"))
+    assert bool(report["named"]) == (name in ("cbm", "whitening", "lent"))
+    assert bool(report["relevances"]) == (name in ("table", "learned", "lent"))
+    methods = report["comparison"]["methods"]
+    assert ("integrated_gradients" in methods) == (name != "tree")
+    assert methods["kernel_shap"]["faithfulness"] > 0.2
+
+
+def test_on_a_linear_model_every_method_agrees_with_removal(models, penguins_csv, tmp_path):
+    methods = audit(models / "linear", penguins_csv, out=tmp_path).report.comparison.methods
+    assert all(figures.faithfulness > 0.99 for figures in methods.values())
+    # There the Shapley values are the terms, so only sampling could make them less stable.
+    assert methods["kernel_shap"].lipschitz == pytest.approx(methods["terms"].lipschitz, rel=0.05)
+
+
+def test_the_graph_runs_in_pytorch_as_in_onnx_runtime(models, name):
+    bundle = open_bundle(models / name)
+    stored = bundle.replay()
+    inputs = torch.tensor(stored[bundle.manifest.input.tensor_name], dtype=torch.float32)
+    logits = TorchGraph(bundle.path / "model.onnx")(inputs)
+    np.testing.assert_allclose(logits, stored["logits"], atol=2e-3, rtol=1e-3)
+
+
+def test_correcting_all_concepts_reaches_what_training_measured(models, digit_list, tmp_path):
+    named = audit(models / "cbm", digit_list, out=tmp_path).report.named
+    metrics = open_bundle(models / "cbm").manifest.metrics
+    for curve in (named.corrections.suggested, named.corrections.random):
+        assert curve[0] == pytest.approx(metrics["test_accuracy"])
+        assert curve[-1] == pytest.approx(metrics["test_true_concepts_accuracy"])
+    for name, figures in named.concepts.items():
+        assert figures.accuracy == pytest.approx(metrics[f"test_concept_accuracy/{name}"])
+
+
+@pytest.mark.parametrize("kind", twins.TWINS)
+def test_it_fails_a_sick_model_and_passes_its_twin(kind, tmp_path):
+    digits = twins.small_digits(tmp_path / "digits")
+    healthy, sick = (
+        audit(bundle, data, out=tmp_path, effort=QUICK).report
+        for bundle, data in twins.TWINS[kind](digits, tmp_path)
+    )
+    assert (healthy.problems, sick.verdict) == (0, "untrustworthy")
+    assert kind in [finding.check for finding in sick.findings if finding.level == "problem"]
+
+
+def test_purity_and_the_share_on_the_object_by_hand():
+    grid, nowhere = PatchGrid(rows=4, columns=4), np.nan
+    beaks = np.array([[[0.1, 0.1]], [[0.9, 0.9]], [[0.1, 0.9]], [[nowhere, nowhere]]])
+    wings = np.array([[[0.4, 0.4], [0.9, 0.1]]] * 4)
+    boxes = np.array([[0, 0, 0.3, 0.3], [0, 0, 1, 1], [0.7, 0.7, 1, 1], [nowhere] * 4])
+    marked = Annotations(boxes, {"beak": beaks, "wing": wings})
+    peaks = np.array([[0, 5], [15, 3], [12, 3], [0, 0]])  # three beaks; one wing or the other
+    purity = locations.part_purity(grid, np.ones((4, 2)), peaks, marked, published_size=False)
+    assert (purity.patches, purity.centre) == (0.75, 1)
+    inside = locations.on_object(grid, peaks[:, 0], marked)
+    assert (inside.patches, inside.random, inside.centre) == pytest.approx((2 / 3, 18 / 48, 1 / 3))
+
+
+def test_boxes_and_parts_are_read_in_each_images_own_pixels(tmp_path):
+    Image.new("RGB", (200, 100)).save(tmp_path / "a.png")
+    (tmp_path / "labels.csv").write_text(
+        "path,label,bbox_x,bbox_y,bbox_w,bbox_h\na.png,x,20,10,80,50"
+    )
+    with (tmp_path / "parts.csv").open("w", newline="") as file:
+        rows = [
+            ["a.png", "Left eye", 100, 25],
+            ["a.png", "right_eye", 50, 50],
+            ["a.png", "leg", "", ""],
+        ]
+        csv.writer(file).writerows([["path", "part", "x", "y"], *rows])
+    examples = read_source(tmp_path).examples
+    marked = read_annotations(tmp_path, examples)
+    assert marked.boxes.tolist() == [[0.1, 0.1, 0.5, 0.6]]
+    assert {k: v.tolist() for k, v in marked.parts.items()} == {"eye": [[[0.5, 0.25], [0.25, 0.5]]]}
+    (tmp_path / "parts.csv").write_text("path,part,x,y\na.png,eye,left,3")
+    with pytest.raises(InvalidInputError, match="line 2: 'x' is 'left'"):
+        read_annotations(tmp_path, examples)
+
+
+def test_names_stay_text(bundle_copy, penguins_csv):
+    name = '</h3><script>alert("$x$")</script> {{ 7 * 7 }}'
+    card = audit(rename(bundle_copy("linear"), [("year", name)], None), penguins_csv, effort=QUICK)
+    page = Page(card.html)
+    assert card.html.resolve().parts[-2:] == ("linear", "card-2.html")
+    assert name in page.text
+    assert "script" not in page.tags
+    plots = [base64.b64decode(link.partition(",")[2]) for link in page.links if "svg" in link[:20]]
+    assert len(plots) == 4
+    assert not any(b"alert" in plot for plot in plots)
+
+
+def test_a_bundle_without_exemplars_gets_a_card_without_data(models, digit_list, tmp_path):
+    checkpoint = models.parent / "checkpoints" / "cbm-1.safetensors"
+    bundle = export(checkpoint, out=tmp_path, exemplars=False)
+    assert not Page(audit(bundle, digit_list, effort=QUICK).html).photos()
+
+
+def test_requirements_are_a_gate(models, penguins_csv, tmp_path):
+    def gate(*requirements):
+        arguments = ["audit", models / "linear", penguins_csv, "--out", tmp_path / "card.html"]
+        arguments += ["--json", "--effort", QUICK, *(f"--require={text}" for text in requirements)]
+        return CliRunner().invoke(app, list(map(str, arguments)))
+
+    passed = gate("accuracy>=90%", "classes.Gentoo.accuracy > 0.9", "problems<=0")
+    assert passed.exit_code == 0
+    assert json.loads(passed.stdout) == json.loads((tmp_path / "card.json").read_text())
+    failed = gate("accuracy>1", "patches.lost_inside>=0")
+    assert isinstance(failed.exception, ConceptServeError)
+    assert re.search(r"accuracy is .*, not > 1; patches.lost_inside wasn't", str(failed.exception))
+    assert "Requirement not met" in Page(tmp_path / "card.html").text
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("accuracy", "in quotes"), ("accuracy>=high", "in quotes"), ("acuracy>0.9", "'accuracy'")],
+)
+def test_a_bad_requirement_is_refused_before_the_work(text, message):
+    with pytest.raises(InvalidInputError, match=message):
+        parse(text)
+
+
+def test_the_card_never_goes_inside_the_bundle(bundle_copy, penguins_csv):
+    bundle = bundle_copy("linear")
+    with pytest.raises(InvalidInputError, match="inside the bundle"):
+        audit(bundle, penguins_csv, out=bundle)

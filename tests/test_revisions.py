@@ -1,0 +1,100 @@
+"""Renaming concepts and switching them off, each as a new version."""
+
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from conceptserve import InvalidInputError, load
+from conceptserve.bundle.reading import open_bundle
+from conceptserve.cli.app import app
+from conceptserve_training.disabling import disable
+from conceptserve_training.renaming import rename
+
+
+def run(*arguments):
+    result = CliRunner().invoke(app, [*map(str, arguments), "--json"], catch_exceptions=False)
+    return json.loads(result.stdout)
+
+
+def test_renaming_changes_names_alone_and_records_it(bundle_copy, digit_files):
+    old = bundle_copy("cosine")
+    first, second = (concept.name for concept in load(old).get_model().concepts[:2])
+    new = old.with_name("2")
+    assert run("rename", old.parent, first, "a <b>loop</b>", "1", first) == {"bundle": str(new)}
+    assert [c.name for c in load(new).get_model().concepts[:2]] == ["a <b>loop</b>", first]
+    assert load(new).predict(digit_files[0]).classes == load(old).predict(digit_files[0]).classes
+    assert load(new).get_concept(0).exemplars == load(old).get_concept(0).exemplars
+    (change,) = open_bundle(new).manifest.provenance.changes
+    assert f"{second!r} to {first!r} in version 1" in change
+
+
+def test_a_named_concept_is_renamed_whole_and_still_corrected(bundle_copy, digit_files):
+    model = load(rename(bundle_copy("cbm"), [("stroke", "line"), ("loop", "ring")], None))
+    reply = model.predict(digit_files[0], interventions={"line": "zigzag", "ring": False})
+    assert {t.concept_name for t in reply.explanation.terms if t.overridden} == {
+        *("ring", "line=round", "line=straight", "line=zigzag")
+    }
+
+
+@pytest.mark.parametrize(
+    ("model", "pairs", "message"),
+    [
+        ("cbm", [("lop", "x")], "got the concept 'lop'.*'loop'"),
+        ("cbm", [("loop", "Stroke")], "would then have twice"),
+        ("cbm", [("loop", " ")], "expected one line"),
+        ("cbm", [("loop", "a"), ("0", "b")], "a second time"),
+        ("table", [("year", "island")], "would then have twice"),
+        ("table", [("island", "place")], "a class or a column"),
+    ],
+)
+def test_a_bad_name_writes_nothing(bundle_copy, model, pairs, message):
+    old = bundle_copy(model)
+    with pytest.raises(InvalidInputError, match=message):
+        rename(old, pairs, None)
+    assert [path.name for path in old.parent.iterdir()] == ["1"]
+
+
+@pytest.mark.parametrize(
+    "name", ["table", "linear", "learned", "cosine", "cbm", "whitening", "pcn"]
+)
+def test_a_concept_switched_off_has_no_term_and_the_rest_take_over(
+    bundle_copy, name, inputs, penguins_csv, digit_list
+):
+    old, data = bundle_copy(name), penguins_csv if name in ("table", "linear") else digit_list
+    before = load(old).predict(inputs[0], top_k=999)
+    gone = next(t for t in before.explanation.terms if t.group != "unnamed axes")
+    result = run("disable", old, data, gone.concept_name)
+    model = load(result["bundle"])
+    assert result["accuracy"]["test"] > result["accuracy_before"]["test"] - 0.15
+    assert [c.id for c in model.get_model().concepts if c.disabled] == [gone.concept_id]
+    assert model.get_model().metrics["test_accuracy"] == result["accuracy"]["test"]
+    activations = {term.concept_id: term.activation for term in before.explanation.terms}
+    for label in model.get_model().classes:
+        for term in model.predict(inputs[0], top_k=999, label=label).explanation.terms:
+            assert term.concept_id != gone.concept_id
+            assert term.activation == activations.get(term.concept_id, term.activation)
+
+
+@pytest.mark.parametrize("name", ["table", "linear"])
+def test_switching_off_again_keeps_the_first_off(bundle_copy, name, penguins_csv, penguin_rows):
+    second = disable(bundle_copy(name), penguins_csv, ["island"], None).bundle
+    third = disable(second, penguins_csv, ["year", "island"], None)
+    terms = load(third.bundle).predict(penguin_rows[0], top_k=99).explanation.terms
+    assert third.concepts == ["year"]
+    assert not [term for term in terms if term.concept_name.startswith(("island", "year"))]
+    assert len(open_bundle(third.bundle).manifest.provenance.changes) == 2
+
+
+@pytest.mark.parametrize(
+    ("model", "names", "message"),
+    [
+        ("tree", ["0"], "no head to fit again"),
+        ("protonet", ["0"], "no head to fit again"),
+        ("cbm", ["loop", "stroke", "ink"], "expected one to remain"),
+        ("linear", ["year"], "holds image data"),
+    ],
+)
+def test_what_cant_be_switched_off_is_refused(bundle_copy, digit_list, model, names, message):
+    with pytest.raises(InvalidInputError, match=message):
+        disable(bundle_copy(model), digit_list, names, None)

@@ -1,0 +1,135 @@
+"""From a bundle and labelled data to a report, and its two files."""
+
+import dataclasses
+import json
+import os
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from conceptserve.bundle.manifest import LOGITS, NOVELTY
+from conceptserve.bundle.reading import Bundle, open_bundle
+from conceptserve.errors import InvalidInputError
+from conceptserve_training import progress
+from conceptserve_training.audit import performance
+from conceptserve_training.audit.annotations import read_annotations
+from conceptserve_training.audit.card import render_card
+from conceptserve_training.audit.comparison import compare
+from conceptserve_training.audit.gallery import build_gallery
+from conceptserve_training.audit.named import measure_named
+from conceptserve_training.audit.patches import measure_patches
+from conceptserve_training.audit.relevances import measure_relevances, unnamed_share
+from conceptserve_training.audit.report import Report
+from conceptserve_training.audit.requirements import Requirement, check
+from conceptserve_training.audit.subject import Subject
+from conceptserve_training.audit.verdict import with_verdict
+from conceptserve_training.evaluation import read_split, score_logits
+
+
+class Card(NamedTuple):
+    report: Report
+    html: Path
+    json: Path
+
+
+def audit(
+    bundle: Path,
+    data: Path,
+    split: str | None = None,
+    out: Path | None = None,
+    effort: float = 1,
+    requirements: Sequence[Requirement] = (),
+) -> Card:
+    opened = open_bundle(bundle)
+    split, examples = read_split(opened, data, split)
+    page = _card_path(opened, out)
+    subject = Subject(opened, examples, effort)
+    report = with_verdict(_measure(subject, data, split, len(examples)), opened.manifest)
+    report = dataclasses.replace(report, requirements=check(requirements, report))
+    card = Card(report, page, page.with_suffix(".json"))
+    _write(card.json, json.dumps(dataclasses.asdict(report), allow_nan=False) + "\n")
+    with progress.bar("audit: model card"):
+        _write(card.html, render_card(report, subject))
+    return card
+
+
+def _measure(subject: Subject, data: Path, split: str, available: int) -> Report:
+    bundle, manifest = subject.bundle, subject.manifest
+    scores = score_logits(subject.outputs[LOGITS], subject.labels)
+    guessing = float(np.bincount(subject.labels).max() / scores.examples)
+    patches = unfamiliar = None
+    if grid := manifest.patch_grid:
+        patches = measure_patches(subject, grid, read_annotations(data, subject.data.examples))
+    if manifest.novelty_threshold:
+        unfamiliar = float((subject.outputs[NOVELTY] > manifest.novelty_threshold).mean())
+    held_out = "test" if "test_accuracy" in manifest.metrics else "val"
+    return Report(
+        model=bundle.name,
+        version=bundle.version,
+        family=manifest.family,
+        sha256=bundle.sha256,
+        split=split,
+        examples=scores.examples,
+        scope=_scope(split, scores.examples, available),
+        accuracy=scores.accuracy,
+        guessing_accuracy=guessing,
+        log_loss=scores.log_loss,
+        calibration_error=scores.calibration_error,
+        unfamiliar_share=unfamiliar,
+        exported_accuracy=manifest.metrics.get(f"{held_out}_accuracy"),
+        baseline_accuracy=manifest.metrics.get(f"{held_out}_baseline_accuracy"),
+        probe_accuracy=manifest.metrics.get(f"{held_out}_probe_accuracy"),
+        classes=performance.by_class(subject),
+        calibration=performance.calibration_bins(subject),
+        terms_needed=performance.terms_needed(subject),
+        comparison=compare(subject),
+        relevances=measure_relevances(subject, guessing),
+        unnamed_share=unnamed_share(subject),
+        patches=patches,
+        named=measure_named(subject) if manifest.named_concepts else None,
+        gallery=build_gallery(subject),
+    )
+
+
+def _scope(split: str, used: int, available: int) -> str:
+    drawn = f"{used} drawn from " if used < available else ""
+    if split == "all":
+        return f"{drawn}all {available} examples, including any that it was trained on"
+    return f"{drawn}the {available} examples of the {split} split"
+
+
+def _card_path(bundle: Bundle, out: Path | None) -> Path:
+    """Never inside the bundle, which is immutable. Checked before the work, not after it."""
+    folder = bundle.path.resolve()
+    own_name = f"{bundle.name}-card-{bundle.version}.html"
+    if out is not None:
+        page = out if out.suffix.lower() in (".html", ".htm") else out / own_name
+        if out.suffix.lower() == ".json":
+            page = out.with_suffix(".html")
+    elif folder.name == str(bundle.version) and os.access(folder.parent, os.W_OK):
+        page = Path(os.path.relpath(folder.parent)) / f"card-{bundle.version}.html"
+    else:
+        page = Path(own_name)
+    if page.resolve().is_relative_to(folder):
+        raise InvalidInputError(f"{page} is inside the bundle; choose another place with --out")
+    try:
+        page.parent.mkdir(parents=True, exist_ok=True)
+        _write(probe := page.with_name(f".{uuid.uuid4().hex}"), "")
+        probe.unlink()
+    except OSError as error:
+        raise InvalidInputError(
+            f"can't write to {page.parent}: {error.strerror}; choose another place with --out"
+        ) from error
+    return page
+
+
+def _write(path: Path, text: str) -> None:
+    aside = path.with_name(f".{uuid.uuid4().hex}")
+    try:
+        aside.write_text(text, "utf-8", errors="replace")
+        aside.replace(path)
+    finally:
+        aside.unlink(missing_ok=True)

@@ -1,0 +1,35 @@
+"""A report as one HTML page that loads nothing and runs nothing."""
+
+import base64
+
+import jinja2
+
+from conceptserve_training.audit import plots
+from conceptserve_training.audit.report import Report
+from conceptserve_training.audit.subject import Subject
+from conceptserve_training.audit.tiles import Tiles
+
+
+def render_card(report: Report, subject: Subject) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "templates"),
+        autoescape=True,  # names come from users' data
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "percent": lambda value: _shown(value, "z.1%"),
+        "number": lambda value: _shown(value, "z.2f" if abs(value or 0) >= 0.1 else "z.2g"),
+        "duration": lambda s: f"{s:.2g} s" if s >= 0.1 else f"{1000 * s:.2g} ms",
+        "embedded": lambda data, kind: (
+            f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
+        ),
+    }
+    return environment.get_template("card.html").render(
+        r=report, manifest=subject.manifest, plots=plots, tiles=Tiles(subject)
+    )
+
+
+def _shown(value: float | None, form: str) -> str:
+    return "–" if value is None else format(value, form)

@@ -1,0 +1,174 @@
+"""Faithfulness, stability and time, of the model's own terms and of post-hoc methods."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from time import perf_counter
+
+import numpy as np
+import torch
+
+from conceptserve.bundle.manifest import ACTIVATIONS, LOGITS, PEAK_PATCHES, RELEVANCES
+from conceptserve_training import progress
+from conceptserve_training.audit.post_hoc import SAMPLING, Method, PostHoc
+from conceptserve_training.audit.regions import Regions
+from conceptserve_training.audit.subject import Subject, contributions
+
+
+@dataclass(frozen=True)
+class MethodFigures:
+    faithfulness: float | None  # a correlation: 1 is best
+    faithfulness_error: float | None  # the standard error over examples
+    lipschitz: float | None  # 0 is best
+    lipschitz_same_seed: float | None  # without the noise of drawing new samples
+    seconds: float  # for one explanation
+
+
+@dataclass(frozen=True)
+class Comparison:
+    examples: int
+    neighbours: int
+    regions: int
+    samples: int  # for LIME and KernelSHAP
+    steps: int  # for integrated gradients
+    terms_located_by: str | None  # columns, boxes, or concepts
+    why_no_gradients: str | None
+    methods: dict[str, MethodFigures]
+
+
+def compare(subject: Subject) -> Comparison:
+    regions = Regions(subject, side=4 if subject.has_photos else 7)
+    post_hoc, own = PostHoc(subject, regions), _OwnTerms(subject, regions)
+    methods = {"terms": own.terms} | post_hoc.methods
+    if not subject.manifest.fixed_relevances:
+        methods["relevances"] = own.relevances
+    count = subject.count(3, int(np.clip(2000 // regions.count, 3, 20)))
+    neighbours = (1 if subject.has_photos else 4) if regions.continuous.any() else 0
+    tallies, random = {name: _Tally() for name in methods}, np.random.default_rng(0)
+
+    with progress.bar("audit: other methods", count) as bar, torch.random.fork_rng(devices=[]):
+        for example, x in enumerate(subject.data.inputs[:count]):
+            label = int(subject.predicted[example])
+            removed = subject.run(regions.each_removed(x))
+            drops = subject.outputs[LOGITS][example, label] - removed[LOGITS][:, label]
+            near = [regions.neighbour(x, random) for _ in range(neighbours)]
+            for name, method in methods.items():
+                tally = tallies[name]
+                torch.manual_seed(example)
+                start = perf_counter()
+                explanation = method(x, label)
+                tally.seconds.append(perf_counter() - start)
+                claims = own.by_region(example, removed) if name == "terms" else explanation
+                if claims is not None and name != "relevances":
+                    tally.faithfulness.append(_correlation(claims, drops))
+                tally.lipschitz.append(_lipschitz(method, label, explanation, near, seed=None))
+                if name in SAMPLING and not subject.has_photos:
+                    tally.same_seed.append(_lipschitz(method, label, explanation, near, example))
+            bar.advance()
+    return Comparison(
+        examples=count,
+        neighbours=neighbours,
+        regions=regions.count,
+        samples=post_hoc.samples,
+        steps=post_hoc.steps,
+        terms_located_by=own.located_by,
+        why_no_gradients=post_hoc.why_no_gradients,
+        methods={name: tally.figures() for name, tally in tallies.items()},
+    )
+
+
+class _OwnTerms:
+    def __init__(self, subject: Subject, regions: Regions) -> None:
+        self._subject, self._regions, manifest = subject, regions, subject.manifest
+        self.located_by = None
+        if all(concept.column is not None for concept in manifest.concepts):
+            self.located_by = "columns"
+        elif manifest.patch_grid:
+            self.located_by = "boxes"
+        elif not manifest.fixed_relevances:  # with fixed ones, that measure could only give 1
+            self.located_by = "concepts"
+
+    def terms(self, x: np.ndarray, label: int) -> np.ndarray:
+        terms: np.ndarray = contributions(self._subject.run(x[None]), np.array([label]))[0]
+        return terms
+
+    def relevances(self, x: np.ndarray, label: int) -> np.ndarray:
+        relevances: np.ndarray = self._subject.run(x[None])[RELEVANCES][0, label]
+        return relevances
+
+    def by_region(self, example: int, removed: dict[str, np.ndarray]) -> np.ndarray | None:
+        """What the explanation says that each region adds to the logit, if it says so."""
+        subject, manifest = self._subject, self._subject.manifest
+        terms = subject.contributions[example]
+        if self.located_by == "columns":
+            columns = [concept.column or 0 for concept in manifest.concepts]
+            return np.bincount(columns, terms, self._regions.count)
+        if self.located_by == "concepts":
+            relevances = subject.sums(example).relevances[subject.predicted[example]]
+            moves: np.ndarray = (subject.activations[example] - removed[ACTIVATIONS]) @ relevances
+            return moves
+        if not (grid := manifest.patch_grid):
+            return None
+        side = self._regions.side
+        cells = subject.outputs[PEAK_PATCHES][example].tolist()
+        x, y, width, height = np.array([grid.box(cell, (side, side)) for cell in cells]).T[
+            ..., None
+        ]
+        # The share of each box that lies in each column, and each row, of regions.
+        across = np.diff(((np.arange(side + 1) - x) / width).clip(0, 1))
+        down = np.diff(((np.arange(side + 1) - y) / height).clip(0, 1))
+        shares: np.ndarray = np.einsum("k,kr,kc->rc", terms, down, across)
+        return shares.ravel()
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self.faithfulness: list[float] = []
+        self.lipschitz: list[float] = []
+        self.same_seed: list[float] = []
+        self.seconds: list[float] = []
+
+    def figures(self) -> MethodFigures:
+        known = [value for value in self.faithfulness if np.isfinite(value)]
+        error = float(np.std(known, ddof=1) / len(known) ** 0.5) if len(known) > 1 else None
+        return MethodFigures(
+            faithfulness=_mean(known),
+            faithfulness_error=error,
+            lipschitz=_mean(self.lipschitz),
+            lipschitz_same_seed=_mean(self.same_seed),
+            seconds=float(np.median(self.seconds)),
+        )
+
+
+def _mean(values: Iterable[float]) -> float | None:
+    known = [value for value in values if np.isfinite(value)]
+    return float(np.mean(known)) if known else None
+
+
+def _correlation(claims: np.ndarray, drops: np.ndarray) -> float:
+    """NaN if no removal matters. An explanation that says nothing when one does gets zero."""
+    claims, drops = claims[np.isfinite(claims)], drops[np.isfinite(claims)]
+    if len(drops) < 3 or not np.ptp(drops):
+        return np.nan
+    return float(np.corrcoef(claims, drops)[0, 1]) if np.ptp(claims) else 0.0
+
+
+def _lipschitz(
+    method: Method,
+    label: int,
+    explanation: np.ndarray,
+    near: list[tuple[np.ndarray, float]],
+    seed: int | None,
+) -> float:
+    """Of explanations scaled to length one, since each method has a scale of its own."""
+
+    def unit(vector: np.ndarray) -> np.ndarray:
+        scaled: np.ndarray = np.nan_to_num(vector) / (np.sqrt(np.nansum(vector**2)) or 1)
+        return scaled
+
+    ratios = []
+    for x, distance in near:
+        if seed is not None:
+            torch.manual_seed(seed)
+        if distance:
+            ratios.append(np.linalg.norm(unit(method(x, label)) - unit(explanation)) / distance)
+    return float(max(ratios, default=np.nan))

@@ -1,0 +1,165 @@
+"""Named concepts: how often each is right, what correcting them gains, leakage, where they look."""
+
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import KFold, cross_val_predict
+from sklearn.preprocessing import OneHotEncoder
+from sklearn.tree import DecisionTreeClassifier
+
+from conceptserve.bundle.manifest import ACTIVATIONS, BIAS, RELEVANCES, TableSpec
+from conceptserve.explain.beliefs import Beliefs, nearest_value
+from conceptserve_training import progress
+from conceptserve_training.audit.regions import Regions
+from conceptserve_training.audit.subject import Subject
+from conceptserve_training.data.concepts import MISSING
+from conceptserve_training.named_concepts import concept_labels, corrected
+
+_FEWEST = 30  # fully labelled examples, for leakage
+_RANDOM_ORDERS = 20
+_SHOWN = 3  # occlusion maps, or columns
+
+
+@dataclass(frozen=True)
+class ConceptFigures:
+    labelled: int
+    accuracy: float | None
+    guessing: float | None  # the share of its commonest value
+    balanced_accuracy: float | None  # the mean over its values; None unless two occur
+    chance: float | None  # what guessing gives for that
+    # How far its activations move when a cell is hidden: a few examples × rows × columns.
+    occlusion: list[list[list[float]]]
+    columns: dict[str, float]  # for a table: those that move it most, with their shares
+
+
+@dataclass(frozen=True)
+class Corrections:
+    examples: int
+    errors: int
+    suggested: list[float]  # accuracy, by the number corrected from zero
+    random: list[float]
+    errors_removed_by_three_suggested: float | None
+    errors_removed_by_three_random: float | None
+
+
+@dataclass(frozen=True)
+class Leakage:
+    examples: int
+    true_concepts_accuracy: float  # the best that was found from the labels alone
+    excess: float  # the model's accuracy minus that
+    excess_error: float  # its standard error
+
+
+@dataclass(frozen=True)
+class NamedFigures:
+    concepts: dict[str, ConceptFigures]
+    soft_minus_hard_accuracy: float
+    corrections: Corrections | None  # these two need labels
+    leakage: Leakage | None
+
+
+def measure_named(subject: Subject) -> NamedFigures:
+    manifest = subject.manifest
+    labels, moves = concept_labels(manifest, subject.data), _occlusions(subject)
+    guesses, concepts = np.zeros_like(labels), {}
+    for index, named in enumerate(manifest.named_concepts):
+        ids = list(named.concepts)
+        guesses[:, index] = nearest_value(np.array(named.activations), subject.activations[:, ids])
+        known = labels[:, index] != MISSING
+        truth, guess = labels[known, index], guesses[known, index]
+        recalls = [(guess[truth == value] == value).mean() for value in np.unique(truth)]
+        occlusion, columns = _where_it_looks(subject, moves[..., ids].sum(-1))
+        concepts[named.name] = ConceptFigures(
+            labelled=len(truth),
+            accuracy=float((truth == guess).mean()) if len(truth) else None,
+            guessing=float(np.bincount(truth).max() / len(truth)) if len(truth) else None,
+            balanced_accuracy=float(np.mean(recalls)) if len(recalls) > 1 else None,
+            chance=1 / len(recalls) if len(recalls) > 1 else None,
+            occlusion=occlusion,
+            columns=columns,
+        )
+    soft = float((subject.predicted == subject.labels).mean())
+    return NamedFigures(
+        concepts=concepts,
+        soft_minus_hard_accuracy=soft - subject.accuracy(_logits_given(subject, guesses)),
+        corrections=_corrections(subject, labels),
+        leakage=None if manifest.always_shown else _leakage(subject, labels),  # no bottleneck
+    )
+
+
+def _logits_given(subject: Subject, values: np.ndarray) -> np.ndarray:
+    activations = corrected(subject.manifest, subject.activations, values)
+    terms = (subject.outputs[RELEVANCES] @ activations[..., None])[..., 0]
+    logits: np.ndarray = terms + subject.outputs[BIAS]
+    return logits
+
+
+def _corrections(subject: Subject, labels: np.ndarray) -> Corrections | None:
+    """In the order that one request suggests, and in random ones."""
+    manifest, random = subject.manifest, np.random.default_rng(0)
+    examples = np.flatnonzero((labels != MISSING).any(1))[: subject.count(2000, 2000)].tolist()
+    if not examples:
+        return None
+    beliefs, count = Beliefs(manifest), len(manifest.named_concepts)
+    places = {named.name: index for index, named in enumerate(manifest.named_concepts)}
+    members = np.zeros((count, len(manifest.concepts)), np.float32)
+    for index, named in enumerate(manifest.named_concepts):
+        members[index, list(named.concepts)] = 1
+    steps = corrected(manifest, subject.activations, labels) - subject.activations
+
+    right = np.zeros((1 + _RANDOM_ORDERS, 1 + count))
+    for example in examples:
+        sums = subject.sums(example)
+        effects = (members * steps[example]) @ sums.relevances.T  # named concepts × classes
+        ranked = [places[doubt.named.name] for doubt in beliefs.doubts(sums, ())]
+        suggested = list(dict.fromkeys([*ranked, *range(count)]))
+        orders = [suggested, *(random.permutation(count).tolist() for _ in range(_RANDOM_ORDERS))]
+        totals = np.pad(effects[orders].cumsum(1), ((0, 0), (1, 0), (0, 0)))
+        right += (sums.logits + totals).argmax(2) == subject.labels[example]
+    curves = right[0], right[1:].mean(0)
+    errors = round(len(examples) - right[0, 0])
+    removed = [float((c[min(3, count)] - c[0]) / errors) if errors else None for c in curves]
+    by_suggestion, by_chance = ((curve / len(examples)).tolist() for curve in curves)
+    return Corrections(len(examples), errors, by_suggestion, by_chance, *removed)
+
+
+def _leakage(subject: Subject, labels: np.ndarray) -> Leakage | None:
+    """A model that beats every reader of the true concepts must be passing more through them."""
+    rows = np.flatnonzero((labels != MISSING).all(1))[:5000]
+    if len(rows) < _FEWEST:
+        return None
+    truth, x = subject.labels[rows], OneHotEncoder().fit_transform(labels[rows])
+    readers = [_logits_given(subject, labels)[rows].argmax(1)]
+    for classifier in (LogisticRegression(max_iter=200), DecisionTreeClassifier(random_state=0)):
+        # A fold may hold one class alone, which the regression refuses.
+        with warnings.catch_warnings(action="ignore"), suppress(ValueError):
+            readers.append(cross_val_predict(classifier, x, truth, cv=KFold(5)))
+    best = max((guess == truth for guess in readers), key=np.sum)
+    gains = (subject.predicted[rows] == truth).astype(float) - best
+    error = float(gains.std() / len(rows) ** 0.5)
+    return Leakage(len(rows), float(best.mean()), float(gains.mean()), error)
+
+
+def _occlusions(subject: Subject) -> np.ndarray:
+    """Examples × regions × concepts: how far each activation moves when a region is removed."""
+    regions = Regions(subject, side=8 if subject.has_photos else 7)
+    is_table = isinstance(subject.manifest.input, TableSpec)
+    inputs = subject.data.inputs[: subject.count(_SHOWN, 100 if is_table else _SHOWN)]
+    with progress.bar("audit: occlusion"):
+        removed = np.stack([subject.run(regions.each_removed(x))[ACTIVATIONS] for x in inputs])
+    moves: np.ndarray = np.abs(removed - subject.activations[: len(inputs), None])
+    return moves
+
+
+def _where_it_looks(
+    subject: Subject, moves: np.ndarray
+) -> tuple[list[list[list[float]]], dict[str, float]]:
+    spec = subject.manifest.input
+    if not isinstance(spec, TableSpec):
+        side = round(moves.shape[1] ** 0.5)
+        return moves.reshape(-1, side, side).astype(float).round(6).tolist(), {}
+    shares = moves.sum(0) / (moves.sum() or 1)
+    return [], {spec.columns[i].name: float(shares[i]) for i in (-shares).argsort()[:_SHOWN]}

@@ -1,0 +1,95 @@
+"""Whether a box shows what its prototype responds to."""
+
+import io
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from conceptserve.bundle.manifest import ACTIVATIONS, LOGITS, PEAK_PATCHES, ImageSpec, PatchGrid
+from conceptserve.inputs.images import image_from_pixels
+from conceptserve_training import progress
+from conceptserve_training.audit.annotations import Annotations
+from conceptserve_training.audit.locations import BesideChance, on_object, part_purity
+from conceptserve_training.audit.regions import Regions
+from conceptserve_training.audit.subject import Subject
+
+_QUALITIES = (90, 50, 20)
+
+
+@dataclass(frozen=True)
+class JpegFigures:
+    similarity_lost: float
+    labels_changed: float
+
+
+@dataclass(frozen=True)
+class PatchFigures:
+    """Of each example's largest term, but for purity, which is of every prototype in use."""
+
+    examples: int  # that were masked and compressed
+    similarity_above_median: float  # the scale for the losses: over the prototype's own median
+    lost_inside: float
+    lost_elsewhere: float
+    jpeg: dict[str, JpegFigures]  # by quality
+    on_object: BesideChance | None
+    part_purity: BesideChance | None
+    part_purity_32px: BesideChance | None
+
+
+def measure_patches(subject: Subject, grid: PatchGrid, annotations: Annotations) -> PatchFigures:
+    spec, peaks = subject.manifest.input, subject.outputs[PEAK_PATCHES]
+    assert isinstance(spec, ImageSpec)
+    top = subject.contributions.argmax(1)
+    cells = peaks[np.arange(len(top)), top]
+    count, blank, random = (
+        subject.count(20, 200),
+        Regions(subject, 1).blank,
+        np.random.default_rng(0),
+    )
+    similarity = subject.activations[np.arange(count), top[:count]]
+    lost, changed = np.zeros((2, count, 2 + len(_QUALITIES)))
+    with progress.bar("audit: patches", count) as bar:
+        for example, x in enumerate(subject.data.inputs[:count]):
+            box = np.round(grid.box(int(cells[example]), (spec.width, spec.height))).astype(int)
+            masked = [_masked(x, blank, place) for place in (box, _elsewhere(box, spec, random))]
+            outputs = subject.run(np.stack([*masked, *(_compressed(x, q) for q in _QUALITIES)]))
+            lost[example] = similarity[example] - outputs[ACTIVATIONS][:, top[example]]
+            changed[example] = outputs[LOGITS].argmax(1) != subject.predicted[example]
+            bar.advance()
+
+    inside, elsewhere, *by_quality = lost.mean(0).tolist()
+    jpeg = map(JpegFigures, by_quality, changed.mean(0)[2:].tolist())
+    usual = np.median(subject.activations, axis=0)[top[:count]]
+    used = subject.activations[:, subject.in_use], peaks[:, subject.in_use], annotations
+    return PatchFigures(
+        examples=count,
+        similarity_above_median=float((similarity - usual).mean()),
+        lost_inside=inside,
+        lost_elsewhere=elsewhere,
+        jpeg=dict(zip(map(str, _QUALITIES), jpeg, strict=True)),
+        on_object=on_object(grid, cells, annotations),
+        part_purity=part_purity(grid, *used, published_size=False),
+        part_purity_32px=part_purity(grid, *used, published_size=True),
+    )
+
+
+def _elsewhere(box: np.ndarray, spec: ImageSpec, random: np.random.Generator) -> np.ndarray:
+    """A random box of the same size that overlaps this one as little as may be."""
+    size = box[2:]
+    corners = random.integers(np.array([spec.width, spec.height]) - size + 1, size=(50, 2))
+    overlaps = (size - np.abs(corners - box[:2])).clip(min=0).prod(1)
+    return np.append(corners[overlaps.argmin()], size)
+
+
+def _masked(image: np.ndarray, blank: np.ndarray, box: np.ndarray) -> np.ndarray:
+    x, y, width, height = box
+    masked = image.copy()
+    masked[y : y + height, x : x + width] = blank[0, 0]
+    return masked
+
+
+def _compressed(pixels: np.ndarray, quality: int) -> np.ndarray:
+    file = io.BytesIO()
+    image_from_pixels(pixels).save(file, "JPEG", quality=quality)
+    return np.asarray(Image.open(file)).reshape(pixels.shape)

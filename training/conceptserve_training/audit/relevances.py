@@ -1,0 +1,39 @@
+"""Whether relevances that vary with the input do the work that the concepts are credited with."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from conceptserve.bundle.manifest import BIAS, RELEVANCES
+from conceptserve_training.audit.subject import Subject
+
+_LEAST_GAIN = 0.05  # of accuracy over guessing, below which a share of it is noise
+
+
+@dataclass(frozen=True)
+class RelevanceFigures:
+    accuracy_with_mean_relevances: float
+    accuracy_with_shuffled_concepts: float
+    # Of the accuracy gained over guessing: what is lost with mean relevances or, if that is more,
+    # what is left with another example's concepts.
+    share_of_work: float | None
+
+
+def measure_relevances(subject: Subject, guessing: float) -> RelevanceFigures | None:
+    manifest = subject.manifest
+    if manifest.fixed_relevances or manifest.always_shown:  # the latter: see `unnamed_share`
+        return None
+    relevances, bias = subject.outputs[RELEVANCES], subject.outputs[BIAS]
+    steady = subject.accuracy(subject.activations @ relevances.mean(0).T + bias)
+    others = np.roll(subject.activations, 1, axis=0)  # the examples' order is random
+    shuffled = subject.accuracy((relevances @ others[..., None])[..., 0] + bias)
+    gain = float((subject.predicted == subject.labels).mean()) - guessing
+    work = max(gain - (steady - guessing), shuffled - guessing, 0)
+    return RelevanceFigures(steady, shuffled, min(work / gain, 1) if gain > _LEAST_GAIN else None)
+
+
+def unnamed_share(subject: Subject) -> float | None:
+    """Of the absolute contributions, in a model with a term for whatever its concepts miss."""
+    manifest, sizes = subject.manifest, np.abs(subject.contributions)
+    unnamed = [concept.group in manifest.always_shown for concept in manifest.concepts]
+    return float(sizes[:, unnamed].sum() / (sizes.sum() or 1)) if any(unnamed) else None

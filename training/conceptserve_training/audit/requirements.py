@@ -1,0 +1,66 @@
+"""Thresholds on a report's figures, which make an audit a gate."""
+
+import dataclasses
+import operator
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from conceptserve.errors import InvalidInputError, listed, quoted
+from conceptserve_training.audit.report import Outcome, Report
+
+_OPERATORS = {
+    ">=": operator.ge,
+    "<=": operator.le,
+    "==": operator.eq,
+    "=": operator.eq,
+    ">": operator.gt,
+    "<": operator.lt,
+}
+_FORM = re.compile(rf"(.+?)\s*({'|'.join(_OPERATORS)})\s*(-?(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?)(%?)")
+
+
+class Requirement(NamedTuple):
+    text: str
+    figure: str  # a path into the report, with dots
+    relation: str
+    threshold: float
+
+
+def parse(text: str) -> Requirement:
+    """Catches what it can before the audit runs. Which figures exist depends on the model."""
+    if not (match := _FORM.fullmatch(text.strip())):
+        raise InvalidInputError(
+            f"--require: got {quoted(text)}; expected a figure, a comparison and a number, in "
+            "quotes, such as 'accuracy>=0.9' or 'problems<=0'"
+        )
+    figure, relation, number, percent = match.groups()
+    parts = [field.name for field in dataclasses.fields(Report)]
+    if figure.partition(".")[0] not in parts:
+        raise InvalidInputError(
+            f"--require: got the figure {quoted(figure)}; expected a path into the JSON report, "
+            f"starting with one of {listed(parts, figure, limit=4)}"
+        )
+    return Requirement(text.strip(), figure, relation, float(number) / (100 if percent else 1))
+
+
+def check(requirements: Sequence[Requirement], report: Report) -> list[Outcome]:
+    """A figure that wasn't measured fails, so that a gate never passes by accident."""
+    figures, outcomes = dict(_figures("", dataclasses.asdict(report))), []
+    for text, figure, relation, threshold in requirements:
+        if figure not in figures:
+            message = f"{figure} wasn't measured; this report has {listed(figures, figure, 3)}"
+            outcomes.append(Outcome(text, False, message))
+        else:
+            met = bool(_OPERATORS[relation](figures[figure], threshold))
+            message = f"{figure} is {figures[figure]:.4g}, {'which is' if met else 'not'}"
+            outcomes.append(Outcome(text, met, f"{message} {relation} {threshold:g}"))
+    return outcomes
+
+
+def _figures(path: str, value: object) -> Iterator[tuple[str, float]]:
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield from _figures(f"{path}.{key}" if path else key, inner)
+    elif isinstance(value, int | float):
+        yield path, value

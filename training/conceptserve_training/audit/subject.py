@@ -1,0 +1,68 @@
+"""The model under audit, the examples drawn for it, and its outputs on them."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from conceptserve.bundle.manifest import ACTIVATIONS, LOGITS, RELEVANCES, ImageSpec
+from conceptserve.bundle.reading import Bundle
+from conceptserve.explain.terms import Sums
+from conceptserve.predictor import Predictor
+from conceptserve.runtime.sessions import Outputs
+from conceptserve_training.data.encoding import encode
+from conceptserve_training.data.examples import Example
+from conceptserve_training.evaluation import all_outputs, most_in_memory
+from conceptserve_training.recipe import SMALL_IMAGE
+
+
+class Subject:
+    """The examples are in a seeded random order, so the first few are a fair sample.
+
+    How many a check takes depends on the input's size and never on the clock, so that a gate in CI
+    gives the same answer on every machine.
+    """
+
+    def __init__(self, bundle: Bundle, examples: Sequence[Example], effort: float) -> None:
+        self.bundle, self.manifest = bundle, bundle.manifest
+        spec = self.manifest.input
+        self.has_photos = isinstance(spec, ImageSpec) and max(spec.shape) > SMALL_IMAGE
+        most = min(
+            (600 if self.has_photos else 20_000) * max(effort, 1), most_in_memory(self.manifest)
+        )
+        order = np.random.default_rng(0).permutation(len(examples))[: int(most)]
+        self.data = encode([examples[i] for i in order], spec, self.manifest.classes)
+        self._effort = effort
+        self._predictor = Predictor(bundle, "cpu", max_batch=1 if self.has_photos else 128)
+
+        self.outputs = all_outputs(self._predictor, self.data.inputs, "audit: predict")
+        self.labels, self.activations = self.data.labels, self.outputs[ACTIVATIONS]
+        self.predicted = self.outputs[LOGITS].argmax(1)
+        self.contributions = contributions(self.outputs, self.predicted)  # examples × concepts
+        self.in_use = (self.outputs[RELEVANCES] != 0).any((0, 1))  # concepts
+
+    def count(self, photos: int, others: int) -> int:
+        """How many examples a slow check takes, given its usual numbers."""
+        usual = photos if self.has_photos else others
+        return min(math.ceil(self._effort * usual), len(self.data))
+
+    def run(self, inputs: np.ndarray) -> Outputs:
+        return all_outputs(self._predictor, inputs)
+
+    def sums(self, example: int) -> Sums:
+        return Sums.of(self.outputs, example)
+
+    def accuracy(self, logits: np.ndarray) -> float:
+        return float((logits.argmax(1) == self.labels).mean())
+
+    def nearest(self, concept: int, count: int) -> np.ndarray:
+        """The examples that activate a concept most."""
+        return (-self.activations[:, concept]).argsort(kind="stable")[:count]
+
+
+def contributions(outputs: Outputs, labels: np.ndarray) -> np.ndarray:
+    """Examples × concepts: the terms of one class's logit for each."""
+    relevances = outputs[RELEVANCES]
+    rows = np.arange(len(labels)) if len(relevances) > 1 else 0
+    terms: np.ndarray = relevances[rows, labels] * outputs[ACTIVATIONS]
+    return terms

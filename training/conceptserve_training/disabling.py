@@ -1,0 +1,130 @@
+"""Switching concepts off and fitting the head again, as a model's next version.
+
+Only the graph's last step is replaced. Every concept keeps its id and its activation.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+
+from conceptserve.bundle.manifest import (
+    ACTIVATIONS,
+    CENTROIDS_FILE,
+    LOGITS,
+    MODEL_FILE,
+    RELEVANCES,
+    REPLAY_FILE,
+)
+from conceptserve.bundle.reading import Bundle, open_bundle
+from conceptserve.errors import InvalidInputError, listed
+from conceptserve.predictor import Predictor
+from conceptserve_training import progress
+from conceptserve_training.calibration import fit_temperature
+from conceptserve_training.data.encoding import Encoded, encode
+from conceptserve_training.data.examples import Split
+from conceptserve_training.data.splits import split_examples
+from conceptserve_training.evaluation import (
+    all_outputs,
+    most_in_memory,
+    read_source_for,
+    score_logits,
+)
+from conceptserve_training.heads import Sample, refit_gains, refit_weights
+from conceptserve_training.named_concepts import concept_labels, corrected
+from conceptserve_training.recipe import Recipe
+from conceptserve_training.revisions import find_concepts, model_folder, revising
+
+
+@dataclass(frozen=True)
+class Disabling:
+    bundle: Path
+    concepts: list[str]
+    accuracy_before: dict[Split, float]
+    accuracy: dict[Split, float]
+
+
+def disable(bundle: Path, data: Path, names: Sequence[str], out: Path | None) -> Disabling:
+    old = open_bundle(bundle)
+    manifest, folder = old.manifest, model_folder(old, out)
+    chosen, off = _chosen(old, names)
+    settings = manifest.provenance.recipe
+    recipe = Recipe.from_settings({k: settings[k] for k in Recipe.model_fields if k in settings})
+    splits = split_examples(read_source_for(old, data), recipe)  # as training drew them
+    encoded = {name: encode(splits[name], manifest.input, manifest.classes) for name in splits}
+    if absent := set(range(len(manifest.classes))) - set(encoded["train"].labels.tolist()):
+        raise InvalidInputError(
+            f"{data} has no training example of {listed(manifest.classes[i] for i in absent)}; "
+            "expected every class, as in the data that the model was trained on"
+        )
+    predictor = Predictor(old, "cpu")
+    samples, before = {}, {}
+    for name, split in encoded.items():
+        samples[name], logits = _sample(predictor, split, name)
+        before[name] = score_logits(logits, samples[name].labels).accuracy
+
+    if manifest.fixed_relevances:
+        head = refit_weights(manifest, samples["train"], samples["val"], off)
+    else:
+        head = refit_gains(samples["train"], off)
+        progress.say("The relevances are still computed from the whole input, these included.")
+    val = samples["val"]
+    head = head.cooled(fit_temperature(torch.tensor(head.logits(val)), torch.tensor(val.labels)))
+    scores = {name: score_logits(head.logits(s), s.labels) for name, s in samples.items()}
+    del scores["train"], before["train"]
+    metrics = {key: v for key, v in manifest.metrics.items() if key.endswith("baseline_accuracy")}
+    for name, score in scores.items():
+        metrics[f"{name}_accuracy"] = score.accuracy
+        metrics[f"{name}_calibration_error"] = score.calibration_error
+
+    replay = old.replay()
+    outputs = predictor.compute(replay[manifest.input.tensor_name])
+    replayed = Sample(replay[ACTIVATIONS], outputs[RELEVANCES], np.empty(0))
+    concepts = [
+        c.model_copy(update={"disabled": bool(o)})
+        for c, o in zip(manifest.concepts, off, strict=True)
+    ]
+    with revising(old, folder) as revision:
+        model = head.replacing_that_of(onnx.load(old.path / MODEL_FILE))
+        onnx.save(model, revision.draft.path / MODEL_FILE)
+        revision.draft.write_arrays(REPLAY_FILE, replay | {LOGITS: head.logits(replayed)})
+        path = revision.publish(
+            f"switched off {', '.join(map(repr, chosen))} in version {old.version}, and fitted "
+            f"the head again on {len(samples['train'].labels)} examples",
+            {"concepts": tuple(concepts), "metrics": dict(sorted(metrics.items()))},
+        )
+    return Disabling(path, chosen, before, {name: s.accuracy for name, s in scores.items()})
+
+
+def _chosen(old: Bundle, names: Sequence[str]) -> tuple[list[str], np.ndarray]:
+    """The names of those to switch off now, and a mask of all that will then be off."""
+    manifest = old.manifest
+    if not manifest.takes_activations or CENTROIDS_FILE in manifest.files:
+        raise InvalidInputError(
+            f"{old.name!r} is a {manifest.family}, whose concepts are its rules or its classes and "
+            "have no head to fit again; train it again without that column or class"
+        )
+    off = np.array([concept.disabled for concept in manifest.concepts])
+    ids = sorted({i for name in names for i in find_concepts(manifest, name) if not off[i]})
+    if not ids:
+        raise InvalidInputError(f"{listed(names)}: already off in version {old.version}")
+    off[ids] = True
+    if off.all():
+        raise InvalidInputError(f"that is every concept of {old.name!r}; expected one to remain")
+    return [manifest.concepts[index].name for index in ids], off
+
+
+def _sample(predictor: Predictor, data: Encoded, name: Split) -> tuple[Sample, np.ndarray]:
+    """What the head reads, and the logits that the old one gave."""
+    manifest = predictor.bundle.manifest
+    rows = np.sort(np.random.default_rng(0).permutation(len(data))[: most_in_memory(manifest)])
+    inputs = data.inputs if len(rows) == len(data) else data.inputs[rows]
+    outputs = all_outputs(predictor, inputs, f"concepts: {name}")
+    activations = outputs[ACTIVATIONS]
+    if name == "train" and manifest.provenance.recipe.get("mode") == "independent":
+        # Such a head was fitted to the true concepts, so that it means what the labels mean.
+        activations = corrected(manifest, activations, concept_labels(manifest, data)[rows])
+    return Sample(activations, outputs[RELEVANCES], data.labels[rows]), outputs[LOGITS]

@@ -1,0 +1,118 @@
+"""A new head for an exported graph, fitted to the concepts that stay on."""
+
+import uuid
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+import onnx.parser
+import onnx.utils
+import torch
+import torch.nn.functional as F
+from scipy.optimize import Bounds, minimize
+
+from conceptserve.bundle.manifest import ACTIVATIONS, BIAS, LOGITS, RELEVANCES, Manifest
+from conceptserve_training.fitting.sparse_head import fit_sparse_head
+
+
+class Sample(NamedTuple):
+    activations: np.ndarray  # N × concepts
+    relevances: np.ndarray  # (N or 1) × classes × concepts, of the old head
+    labels: np.ndarray
+
+
+@dataclass(frozen=True)
+class Head:
+    """Fixed relevances, classes × concepts; or a gain for each of the graph's own, concepts."""
+
+    weights: np.ndarray
+    bias: np.ndarray
+
+    def logits(self, sample: Sample) -> np.ndarray:
+        if self.weights.ndim == 2:
+            terms = sample.activations @ self.weights.T
+        else:
+            terms = np.einsum("nck,nk->nc", sample.relevances, sample.activations * self.weights)
+        logits: np.ndarray = (terms + self.bias).astype(np.float32)
+        return logits
+
+    def cooled(self, temperature: float) -> "Head":
+        return Head(self.weights / temperature, self.bias / temperature)
+
+    def replacing_that_of(self, model: onnx.ModelProto) -> onnx.ModelProto:
+        graph, tag = model.graph, f"head_{uuid.uuid4().hex[:8]}"  # it may be replaced again
+        former = {name: f"{tag}_former_{name}" for name in (LOGITS, RELEVANCES, BIAS)}
+        for node in graph.node:
+            for names in (node.input, node.output):
+                names[:] = [former.get(name, name) for name in names]
+        for tensors in (graph.initializer, graph.value_info):
+            for tensor in tensors:
+                tensor.name = former.get(tensor.name, tensor.name)
+
+        constants = {"bias": self.bias, "weights": self.weights}
+        if self.weights.ndim == 2:
+            constants |= {"weights": self.weights[None], "columns": self.weights.T}
+            steps = f"""
+                {RELEVANCES} = Identity({tag}_weights)
+                {tag}_sums = MatMul({ACTIVATIONS}, {tag}_columns)"""
+        else:
+            steps = f"""
+                {RELEVANCES} = Mul({former[RELEVANCES]}, {tag}_weights)
+                {tag}_sums = Einsum<equation = "nck,nk->nc">({RELEVANCES}, {ACTIVATIONS})"""
+        head = onnx.parser.parse_graph(f"""head () => () {{
+            {steps}
+            {BIAS} = Identity({tag}_bias)
+            {LOGITS} = Add({tag}_sums, {tag}_bias)
+        }}""")
+        graph.node.extend(head.node)
+        graph.initializer.extend(
+            onnx.numpy_helper.from_array(value.astype(np.float32), f"{tag}_{name}")
+            for name, value in constants.items()
+        )
+        ends = [graph.input[0].name], [output.name for output in graph.output]
+        return onnx.utils.Extractor(model).extract_model(*ends)  # without the former head
+
+
+def refit_weights(manifest: Manifest, train: Sample, val: Sample, off: np.ndarray) -> Head:
+    """Keeps the old head's character: its signs' range, its centring, and most of its zeros."""
+    old = train.relevances[0]
+    on = ~off
+    for named in manifest.named_concepts:  # the commoner of two values only mirrors the other
+        on[list(named.concepts)] &= old[:, named.concepts].any(0)
+    x, labels = torch.from_numpy(train.activations[:, on]), torch.from_numpy(train.labels)
+    was_zero, heads = torch.from_numpy(old[:, on] == 0), []
+    for strength in (1e-2, 1e-3, 1e-4) if was_zero.any() else (0,):
+        fitted, bias = fit_sparse_head(
+            x,
+            labels,
+            strength * was_zero,
+            signed=bool((old < 0).any()),
+            ridge=1 if manifest.named_concepts else 0.05,
+        )
+        weights = np.zeros_like(old)
+        weights[:, on] = fitted.numpy()
+        if np.allclose(old.sum(0), 0, atol=1e-4 * np.abs(old).max()):
+            weights -= weights.mean(0)
+        heads.append(Head(weights, bias.numpy()))
+    # A tie goes to the first, which is the sparsest.
+    return max(heads, key=lambda head: (head.logits(val).argmax(1) == val.labels).sum())
+
+
+def refit_gains(train: Sample, off: np.ndarray) -> Head:
+    """For relevances that a network computes. Each concept's are scaled, and keep their sign."""
+    terms = torch.from_numpy(train.relevances * train.activations[:, None])
+    labels, classes = torch.from_numpy(train.labels), terms.shape[1]
+
+    def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
+        vector = torch.tensor(point, dtype=torch.float32, requires_grad=True)
+        bias, gains = vector[:classes], vector[classes:]
+        loss = F.cross_entropy(terms @ gains + bias, labels)
+        loss = loss + (gains - 1).square().sum() / len(labels)
+        return loss.item(), torch.autograd.grad(loss, vector)[0].double().numpy()
+
+    free = np.full(classes, np.inf)
+    bounds = Bounds(np.append(-free, np.zeros(len(off))), np.append(free, np.where(off, 0, np.inf)))
+    start = np.append(np.zeros(classes), ~off)
+    best = minimize(objective, start, jac=True, method="L-BFGS-B", bounds=bounds).x
+    return Head(best[classes:], best[:classes] - best[:classes].mean())

@@ -1,0 +1,78 @@
+"""A bundle's next version, made from it with a recorded change. Needs no torch."""
+
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from conceptserve.bundle.manifest import Manifest
+from conceptserve.bundle.reading import Bundle, open_bundle
+from conceptserve.bundle.versions import read_pin
+from conceptserve.bundle.writing import Draft, draft_bundle
+from conceptserve.errors import BundleError, InvalidInputError, listed, quoted
+from conceptserve.inputs.rows import canonical
+from conceptserve.predictor import Predictor
+from conceptserve_training import progress
+
+
+@dataclass(frozen=True)
+class Revision:
+    old: Bundle
+    draft: Draft  # starts with a copy of each of the old files
+
+    def publish(self, change: str, manifest_changes: Mapping[str, object]) -> Path:
+        provenance = self.old.manifest.provenance
+        created = datetime.now(UTC).isoformat(timespec="seconds")
+        record = {"created": created, "changes": (*provenance.changes, change)}
+        update = {**manifest_changes, "provenance": provenance.model_copy(update=record)}
+        self.draft.write_manifest(self.old.manifest.model_copy(update=update))
+        Predictor(open_bundle(self.draft.path), "cpu", max_batch=1)  # as a server will load it
+        with suppress(BundleError):  # a broken pin is no reason to lose the new version
+            mention_pin(self.draft.path.parent)
+        return self.draft.publish()
+
+
+@contextmanager
+def revising(old: Bundle, folder: Path) -> Iterator[Revision]:
+    with draft_bundle(folder) as draft:
+        for name in old.manifest.files:
+            shutil.copyfile(old.path / name, draft.path / name)
+        yield Revision(old, draft)
+
+
+def model_folder(old: Bundle, out: Path | None) -> Path:
+    """Where what is made from a bundle goes."""
+    if out:
+        return out / old.name
+    if old.path.resolve().name != str(old.version):
+        raise InvalidInputError(
+            f"{old.path} is not in a folder of versions; say where the new one goes with --out"
+        )
+    return old.path.resolve().parent
+
+
+def mention_pin(folder: Path) -> None:
+    if pin := read_pin(folder):
+        progress.say(
+            f"Version {pin} stays the default until `conceptserve rollback {folder} --release`."
+        )
+
+
+def find_concepts(manifest: Manifest, wanted: str) -> list[int]:
+    """The concept of this name or id, or else all those of the group that has this name."""
+    concepts = list(enumerate(manifest.concepts))
+    for found in (
+        [i for i, concept in concepts if concept.name == wanted],
+        [i for i, concept in concepts if canonical(concept.name) == canonical(wanted)],
+        [i for i, _ in concepts if str(i) == wanted],
+        [i for i, c in concepts if c.group and canonical(c.group) == canonical(wanted)],
+    ):
+        if found:
+            return found
+    names = [concept.name for _, concept in concepts]
+    raise InvalidInputError(
+        f"got the concept {quoted(wanted)}; expected an id from 0 to {len(names) - 1}, "
+        f"or one of {listed(names, wanted)}"
+    )

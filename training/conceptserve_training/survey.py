@@ -1,0 +1,98 @@
+"""What a trained model makes of its own data: ranges, drift's profile, and what is unfamiliar."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from conceptserve.bundle.manifest import ConceptSpec, InputSpec, NamedConceptSpec, TableSpec
+from conceptserve.explain.drift import Profile
+from conceptserve_training.data.examples import Split
+from conceptserve_training.data.feed import Feed
+from conceptserve_training.family import Evidence, Family
+from conceptserve_training.named_concepts import Labelled, describe_named_concepts
+from conceptserve_training.novelty import Novelty
+
+_SURVEYED = 4096  # examples of a split
+_FALSE_ALARMS = 0.05
+_SEEN_VALUES = 32
+
+
+class Survey:
+    @torch.no_grad()
+    def __init__(self, model: Family, feed: Feed) -> None:
+        self._model, self._feed = model, feed
+        random = np.random.default_rng(model.recipe.seed)
+        self._rows = {
+            name: np.sort(random.permutation(len(split))[:_SURVEYED])
+            for name, split in feed.dataset.splits.items()
+        }
+        self.novelty = Novelty(model.scaling)
+        kept = [(e.activations, self.novelty.features(raw, e)) for raw, e in self._each("train")]
+        activations, features = map(torch.cat, zip(*kept, strict=True))
+        self.novelty.fit(features, feed.labels("train")[self._rows["train"]])
+        self._activations: dict[Split, np.ndarray] = {"train": activations.cpu().numpy()}
+        self._scores: dict[Split, np.ndarray] = {}
+        for name in feed.held_out:
+            kept = [(e.activations, self.novelty(raw, e)) for raw, e in self._each(name)]
+            arrays = (torch.cat(parts).cpu().numpy() for parts in zip(*kept, strict=True))
+            self._activations[name], self._scores[name] = arrays
+
+        # The conformal quantile, which a new ordinary input passes at most 5% of the time. The
+        # margin keeps rows that tie with it on the familiar side, on any device.
+        scores = np.sort(self._scores["val"])
+        rank = min(math.ceil((len(scores) + 1) * (1 - _FALSE_ALARMS)), len(scores))
+        self.novelty_threshold = 1.001 * float(scores[rank - 1]) + 1e-6
+
+    def unfamiliar_shares(self) -> dict[str, float]:
+        return {
+            f"{name}_unfamiliar_share": float((scores > self.novelty_threshold).mean())
+            for name, scores in self._scores.items()
+        }
+
+    def profile(self) -> Profile:
+        return Profile.of(self._activations["train"])
+
+    def with_ranges(self, concepts: Sequence[ConceptSpec]) -> list[ConceptSpec]:
+        activations = self._activations["train"].astype(np.float32)
+        ranges = zip(activations.min(0).tolist(), activations.max(0).tolist(), strict=True)
+        return [c.model_copy(update={"seen": r}) for c, r in zip(concepts, ranges, strict=True)]
+
+    def input_spec(self) -> InputSpec:
+        """With a spread of each numeric column's real values, so that whole numbers stay whole."""
+        spec = self._feed.dataset.spec
+        if not isinstance(spec, TableSpec):
+            return spec
+        columns, cells = [], self._feed.dataset.splits["train"].inputs.T
+        for column, values in zip(spec.columns, map(np.unique, cells), strict=True):
+            values = values[values != np.float32(column.mean)]  # which stands for a missing one
+            picks = np.unique(np.linspace(0, len(values) - 1, _SEEN_VALUES).round().astype(int))
+            is_numeric = len(values) and not column.categories
+            seen = tuple(float(str(value)) for value in values[picks]) if is_numeric else ()
+            columns.append(column.model_copy(update={"seen": seen}))
+        return TableSpec(columns=tuple(columns))
+
+    def named_concepts(self, concepts: Sequence[ConceptSpec]) -> tuple[NamedConceptSpec, ...]:
+        task = self._model.task
+        owner = task.concept_model.task if task.concept_model else task
+        if (vocabulary := owner.vocabulary) is None:
+            return ()
+        if owner.classes != task.classes:  # its labels by class are of other classes
+            vocabulary = vocabulary.model_copy(update={"by_class": ()})
+
+        def labelled(name: Split) -> Labelled:
+            split, rows = self._feed.dataset.splits[name], self._rows[name]
+            labels = split.concepts if task.vocabulary else None
+            if labels is None:
+                labels = vocabulary.encode(split.examples, split.labels)
+            return Labelled(self._activations[name], labels[rows])
+
+        return describe_named_concepts(vocabulary, concepts, labelled("train"), labelled("val"))
+
+    def _each(self, name: Split) -> Iterator[tuple[Tensor, Evidence]]:
+        inputs, device = self._feed.dataset.splits[name].inputs, self._model.temperature.device
+        for rows in torch.from_numpy(self._rows[name]).split(32):
+            raw = torch.from_numpy(inputs[rows.numpy()]).to(device)
+            yield raw, self._model.evidence(self._feed.take(name, rows))
