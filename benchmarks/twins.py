@@ -1,6 +1,6 @@
-"""Pairs of models that differ in one fault, which the audit must find in the second alone.
+"""A healthy model, and then its like with one fault, which the audit must find in those alone.
 
-Each function trains on a folder of IDX digits, and yields both bundles with their data.
+Each function trains on a folder of digits, and yields the bundles with their data.
 """
 
 import csv
@@ -46,12 +46,17 @@ def relevances(digits: Path, out: Path) -> Twins:
 def leakage(digits: Path, out: Path) -> Twins:
     """Parity from the concepts "is a 4" and "is a 5" (Mahinpei et al., 2021).
 
-    The leaky model learns them from those two digits alone, and its head reads their probabilities.
+    The second model learns them from those two digits alone, and its head reads their
+    probabilities. The third has every label, but trains jointly and cares little for them.
     """
-    for name, settings in (("hard", {"hard": True}), ("leaky", {"mode": "sequential"})):
+    for name, settings in (
+        ("hard", {"hard": True}),
+        ("two-digits", {"mode": "sequential"}),
+        ("joint", {"mode": "joint", "concept_weight": 0.1}),
+    ):
 
         def cells(digit: int, split: str, name: str = name) -> dict[str, object]:
-            known = name == "hard" or split == "test" or digit in (4, 5)
+            known = name != "two-digits" or split == "test" or digit in (4, 5)
             concepts = {f"is_{n}": int(digit == n) if known else "" for n in (4, 5)}
             return concepts | {"label": "odd" if digit % 2 else "even"}
 

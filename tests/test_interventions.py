@@ -66,14 +66,15 @@ def test_an_override_hides_no_error_in_the_graphs_own_sum(models, penguin_rows, 
 
 @pytest.mark.parametrize("name", TABLE_MODELS)
 def test_a_value_gives_the_answer_of_the_edited_row(client, name, penguin_rows):
-    row = penguin_rows[0] | {"bill_length_mm": None}
-    edits = {"BILL_LENGTH_MM": 52, "island": "dream"}
+    row = penguin_rows[0] | {"sex": None}
+    edits = {"BILL_LENGTH_MM": 52, "island": "dream", "sex": "male"}
     corrected = client.predict(name, row, interventions=edits, top_k=ALL)
-    edited = client.predict(name, row | {"bill_length_mm": 52, "island": "Dream"}, top_k=ALL)
+    cells = {"bill_length_mm": 52, "island": "Dream", "sex": "male"}
+    edited = client.predict(name, row | cells, top_k=ALL)
     assert (corrected.original.label, corrected.label) == ("Adelie", "Chinstrap")
     assert (corrected.classes, corrected.warnings) == (edited.classes, ())
     for term in corrected.explanation.terms:
-        assert term.overridden == term.concept_name.startswith(("bill_length_mm", "island"))
+        assert term.overridden == term.concept_name.startswith(tuple(cells))
         if term.contribution:
             assert replace(term, overridden=False) == terms_of(edited)[term.concept_name]
 

@@ -107,6 +107,8 @@ def _chosen(old: Bundle, names: Sequence[str]) -> tuple[list[str], np.ndarray]:
             f"{old.name!r} is a {manifest.family}, whose concepts are its rules or its classes and "
             "have no head to fit again; train it again without that column or class"
         )
+    if not names:
+        raise InvalidInputError("got no concept to switch off; expected a name or an id")
     off = np.array([concept.disabled for concept in manifest.concepts])
     ids = sorted({i for name in names for i in find_concepts(manifest, name) if not off[i]})
     if not ids:

@@ -85,7 +85,7 @@ def measure_named(subject: Subject) -> NamedFigures:
     return NamedFigures(
         concepts=concepts,
         soft_minus_hard_accuracy=soft - subject.accuracy(_logits_given(subject, guesses)),
-        corrections=_corrections(subject, labels),
+        corrections=corrections_of(subject, labels),
         leakage=None if manifest.always_shown else _leakage(subject, labels),  # no bottleneck
     )
 
@@ -97,7 +97,7 @@ def _logits_given(subject: Subject, values: np.ndarray) -> np.ndarray:
     return logits
 
 
-def _corrections(subject: Subject, labels: np.ndarray) -> Corrections | None:
+def corrections_of(subject: Subject, labels: np.ndarray) -> Corrections | None:
     """In the order that one request suggests, and in random ones."""
     manifest, random = subject.manifest, np.random.default_rng(0)
     examples = np.flatnonzero((labels != MISSING).any(1))[: subject.count(2000, 2000)].tolist()

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from conceptserve.bundle.manifest import Manifest
 from conceptserve.errors import listed
-from conceptserve_training.audit.named import NamedFigures
+from conceptserve_training.audit.named import ConceptFigures, NamedFigures
 from conceptserve_training.audit.patches import PatchFigures
 from conceptserve_training.audit.report import Finding, Report
 
@@ -39,7 +39,7 @@ def _of_predictions(report: Report) -> Iterator[Finding]:
         )
     if report.accuracy <= report.guessing_accuracy < 1:
         yield _finding(
-            True,
+            False,
             "accuracy",
             f"Its accuracy of {report.accuracy:.1%} is no better than always answering the "
             f"commonest class, which gives {report.guessing_accuracy:.1%}.",
@@ -91,7 +91,12 @@ def _of_gallery(report: Report, manifest: Manifest) -> Iterator[Finding]:
             "repeat another, so one piece of evidence shows as several",
             1 / 3 if are_learned else 1,
         ),
-        ("dead", [e.name for e in entries if e.dead], "never change, and act as a bias", 1 / 2),
+        (
+            "dead",
+            [e.name for e in entries if e.dead],
+            "never change, and act as a bias",
+            1 / 2 if are_learned else 1,
+        ),
         (
             "border",
             [entry.name for entry in entries if entry.border],
@@ -149,15 +154,17 @@ def _of_named(named: NamedFigures) -> Iterator[Finding]:
             f"Rounding each concept to its likeliest value costs "
             f"{100 * named.soft_minus_hard_accuracy:.1f} points, so they may leak.",
         )
-    judged = {
-        name: concept.balanced_accuracy - concept.chance
-        for name, concept in named.concepts.items()
-        if concept.balanced_accuracy is not None and concept.chance
-    }
-    if poor := [name for name, gain in judged.items() if gain < 0.1]:
+    judged = {name: concept for name, concept in named.concepts.items() if concept.labelled}
+    if poor := [name for name, concept in judged.items() if _is_poor(concept)]:
         yield _finding(
             len(poor) > len(judged) / 2,
             "concept accuracy",
-            f"{len(poor)} of {len(judged)} named concepts are within ten points of chance: "
+            f"{len(poor)} of {len(judged)} named concepts are little better than a guess: "
             f"{listed(poor, limit=5)}.",
         )
+
+
+def _is_poor(concept: ConceptFigures) -> bool:
+    if concept.chance and (concept.balanced_accuracy or 0) < concept.chance + 0.1:
+        return True
+    return (concept.accuracy or 0) < (concept.guessing or 0) - 0.25

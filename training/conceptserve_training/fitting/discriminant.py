@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 _SHRINKAGE = 0.1  # of the scatter towards a sphere
-_PART_SCATTER = 0.3  # the weight of differences within an image, beside those between images
 _CLASS_GAIN = 2.0  # of the directions that tell classes apart, over the others
 
 
@@ -20,9 +19,9 @@ def discriminant_map(patches: Tensor, labels: Tensor, depth: int) -> tuple[Tenso
     classes, members = labels.unique(return_inverse=True)
     means = torch.stack([images[labels == label].mean(0) for label in classes])
 
-    # Whiten whatever varies within a class: pose, light, background.
+    # Whiten what varies between the images of a class: pose, light, background. What varies within
+    # an image stays, since that is what keeps a prototype to one part.
     scatter = _covariance(images - means[members])
-    scatter += _PART_SCATTER * _covariance(patches - images[:, None])
     sphere = torch.eye(width).to(scatter) * (scatter.trace() / width).clamp(min=1e-12)
     variances, axes = torch.linalg.eigh(scatter.lerp(sphere, _SHRINKAGE))
     whitening = axes / variances.sqrt()
