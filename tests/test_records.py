@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from conceptserve import Client, InvalidInputError, NotFoundError
+from conceptserve import Client, Intervention, InvalidInputError, NotFoundError
 from conceptserve.cli.app import app
 from conceptserve.decisions.writing import DecisionLog
 from conceptserve.explain.drift import Profile
@@ -73,6 +73,24 @@ def test_each_decision_is_logged_and_can_be_run_again(decisions, directory, garm
     ]
     report = verify(decisions, "--inputs", decisions.parent / "inputs")
     assert (report["records"], report["rerun"], report["problems"]) == (6, 6, {})
+
+
+def test_a_corrected_decision_is_logged_with_its_correction(directory, tmp_path, penguin_rows):
+    path, rows = tmp_path / "decisions.jsonl", tmp_path / "rows.json"
+    rows.write_text(json.dumps(penguin_rows))
+    corrections = [{"bill_length_mm": 55}, [Intervention("body_mass_g", activation=3)]]
+    with serving(directory, decision_log=path) as server, Client(server.grpc) as client:
+        for interventions in corrections:
+            client.predict("penguins", penguin_rows[0], interventions=interventions)
+    report = verify(path, "--inputs", rows)
+    assert (report["rerun"], report["problems"]) == (2, {})
+
+    records = [json.loads(line) for line in path.read_text().splitlines()]
+    assert [record["original"]["label"] for record in records] == ["Adelie", "Adelie"]
+    records[0]["interventions"][0]["value"] = 40
+    records[1]["interventions"].clear()
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    assert sum(verify(path, "--inputs", rows)["problems"].values()) == 2
 
 
 def shift(record, name, by):

@@ -2,12 +2,16 @@
 
 import json
 
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
 from conceptserve import InvalidInputError, load
 from conceptserve.bundle.reading import open_bundle
 from conceptserve.cli.app import app
+from conceptserve.predictor import Predictor
+from conceptserve_training.data.encoding import encode
+from conceptserve_training.data.sources import read_source
 from conceptserve_training.disabling import disable
 from conceptserve_training.renaming import rename
 
@@ -73,7 +77,24 @@ def test_a_concept_switched_off_has_no_term_and_the_rest_take_over(
     for label in model.get_model().classes:
         for term in model.predict(inputs[0], top_k=999, label=label).explanation.terms:
             assert term.concept_id != gone.concept_id
-            assert term.activation == activations.get(term.concept_id, term.activation)
+            was = activations.get(term.concept_id, term.activation)
+            assert term.activation <= was if term.box else term.activation == was
+
+
+def test_no_prototype_takes_over_the_patch_of_one_switched_off(bundle_copy, digit_list):
+    old = open_bundle(bundle_copy("cosine"))
+    first = disable(old.path, digit_list, [old.manifest.concepts[0].name], None).bundle
+    new = open_bundle(disable(first, digit_list, [old.manifest.concepts[-1].name], None).bundle)
+    images = encode(read_source(digit_list).examples[::8], old.manifest.input, "0123").inputs[:]
+    before, after = (Predictor(b, "cpu", len(images)).compute(images, True) for b in (old, new))
+    claimed = np.isin(before["patch_similarities"].argmax(1), [0, len(old.manifest.concepts) - 1])
+    on_claimed = [
+        np.take_along_axis(claimed.reshape(len(images), -1), outputs["peak_patches"][:, 1:-1], 1)
+        for outputs in (before, after)
+    ]
+    assert on_claimed[0].any()
+    assert not on_claimed[1].any()
+    assert (after["concept_activations"] == after["patch_similarities"].max((2, 3))).all()
 
 
 @pytest.mark.parametrize("name", ["table", "linear"])

@@ -1,6 +1,6 @@
 """Switching concepts off and fitting the head again, as a model's next version.
 
-Only the graph's last step is replaced. Every concept keeps its id and its activation.
+Only the graph's last steps are replaced. Every concept keeps its id.
 """
 
 from collections.abc import Sequence
@@ -16,12 +16,16 @@ from conceptserve.bundle.manifest import (
     CENTROIDS_FILE,
     LOGITS,
     MODEL_FILE,
+    PATCH_SIMILARITIES,
+    PROFILE_FILE,
     RELEVANCES,
     REPLAY_FILE,
 )
 from conceptserve.bundle.reading import Bundle, open_bundle
 from conceptserve.errors import InvalidInputError, listed
+from conceptserve.explain.drift import Profile
 from conceptserve.predictor import Predictor
+from conceptserve.runtime.sessions import Outputs
 from conceptserve_training import progress
 from conceptserve_training.calibration import fit_temperature
 from conceptserve_training.data.encoding import Encoded, encode
@@ -34,6 +38,7 @@ from conceptserve_training.evaluation import (
     score_logits,
 )
 from conceptserve_training.heads import Sample, refit_gains, refit_weights
+from conceptserve_training.hidden_patches import hiding_patches, visible_activations
 from conceptserve_training.named_concepts import concept_labels, corrected
 from conceptserve_training.recipe import Recipe
 from conceptserve_training.revisions import find_concepts, model_folder, revising
@@ -63,7 +68,7 @@ def disable(bundle: Path, data: Path, names: Sequence[str], out: Path | None) ->
     predictor = Predictor(old, "cpu")
     samples, before = {}, {}
     for name, split in encoded.items():
-        samples[name], logits = _sample(predictor, split, name)
+        samples[name], logits = _sample(predictor, split, name, off)
         before[name] = score_logits(logits, samples[name].labels).accuracy
 
     if manifest.fixed_relevances:
@@ -81,15 +86,21 @@ def disable(bundle: Path, data: Path, names: Sequence[str], out: Path | None) ->
         metrics[f"{name}_calibration_error"] = score.calibration_error
 
     replay = old.replay()
-    outputs = predictor.compute(replay[manifest.input.tensor_name])
+    outputs = _outputs(predictor, replay[manifest.input.tensor_name], off)
+    if manifest.patch_grid:
+        replay[ACTIVATIONS] = outputs[ACTIVATIONS]
     replayed = Sample(replay[ACTIVATIONS], outputs[RELEVANCES], np.empty(0))
     concepts = [
         c.model_copy(update={"disabled": bool(o)})
         for c, o in zip(manifest.concepts, off, strict=True)
     ]
     with revising(old, folder) as revision:
-        model = head.replacing_that_of(onnx.load(old.path / MODEL_FILE))
-        onnx.save(model, revision.draft.path / MODEL_FILE)
+        model = onnx.load(old.path / MODEL_FILE)
+        if manifest.patch_grid:
+            model = hiding_patches(model, off)
+            profile = Profile.of(samples["train"].activations)
+            revision.draft.write_arrays(PROFILE_FILE, profile._asdict())
+        onnx.save(head.replacing_that_of(model), revision.draft.path / MODEL_FILE)
         revision.draft.write_arrays(REPLAY_FILE, replay | {LOGITS: head.logits(replayed)})
         path = revision.publish(
             f"switched off {', '.join(map(repr, chosen))} in version {old.version}, and fitted "
@@ -119,14 +130,28 @@ def _chosen(old: Bundle, names: Sequence[str]) -> tuple[list[str], np.ndarray]:
     return [manifest.concepts[index].name for index in ids], off
 
 
-def _sample(predictor: Predictor, data: Encoded, name: Split) -> tuple[Sample, np.ndarray]:
+def _sample(
+    predictor: Predictor, data: Encoded, name: Split, off: np.ndarray
+) -> tuple[Sample, np.ndarray]:
     """What the head reads, and the logits that the old one gave."""
     manifest = predictor.bundle.manifest
     rows = np.sort(np.random.default_rng(0).permutation(len(data))[: most_in_memory(manifest)])
     inputs = data.inputs if len(rows) == len(data) else data.inputs[rows]
-    outputs = all_outputs(predictor, inputs, f"concepts: {name}")
+    outputs = _outputs(predictor, inputs, off, f"concepts: {name}")
     activations = outputs[ACTIVATIONS]
     if name == "train" and manifest.provenance.recipe.get("mode") == "independent":
         # Such a head was fitted to the true concepts, so that it means what the labels mean.
         activations = corrected(manifest, activations, concept_labels(manifest, data)[rows])
     return Sample(activations, outputs[RELEVANCES], data.labels[rows]), outputs[LOGITS]
+
+
+def _outputs(predictor: Predictor, inputs: np.ndarray, off: np.ndarray, title: str = "") -> Outputs:
+    """The old model's, but with the activations of the new one."""
+
+    def compute(batch: np.ndarray) -> Outputs:
+        outputs = predictor.compute(batch, maps=True)
+        outputs[ACTIVATIONS] = visible_activations(outputs.pop(PATCH_SIMILARITIES), off)
+        return outputs
+
+    has_patches = predictor.bundle.manifest.patch_grid
+    return all_outputs(predictor, inputs, title, compute if has_patches else None)

@@ -105,14 +105,19 @@ def most_in_memory(manifest: Manifest) -> int:
     return max(_MAX_VALUES // each, 1)
 
 
-def all_outputs(predictor: Predictor, inputs: np.ndarray, title: str = "") -> Outputs:
+def all_outputs(
+    predictor: Predictor,
+    inputs: np.ndarray,
+    title: str = "",
+    compute: Callable[[np.ndarray], Outputs] | None = None,
+) -> Outputs:
     """As from one run of them all. With a `title` it shows its progress."""
-    batches = []
+    batches, size = [], predictor.max_batch
     with progress.bar(title, len(inputs)) if title else nullcontext() as bar:
-        for outputs in predictor.each_batch(inputs):
-            batches.append(outputs)
+        for start in range(0, len(inputs), size):
+            batches.append((compute or predictor.compute)(inputs[start : start + size]))
             if bar:
-                bar.advance(len(outputs[LOGITS]))
+                bar.advance(len(batches[-1][LOGITS]))
     varying = batches[0].keys() - predictor.constants.keys()
     return predictor.constants | {k: np.concatenate([b[k] for b in batches]) for k in varying}
 

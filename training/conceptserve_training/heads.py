@@ -1,19 +1,17 @@
 """A new head for an exported graph, fitted to the concepts that stay on."""
 
-import uuid
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import onnx
-import onnx.parser
-import onnx.utils
 import torch
 import torch.nn.functional as F
 from scipy.optimize import Bounds, minimize
 
 from conceptserve.bundle.manifest import ACTIVATIONS, BIAS, LOGITS, RELEVANCES, Manifest
 from conceptserve_training.fitting.sparse_head import fit_sparse_head
+from conceptserve_training.grafting import graft
 
 
 class Sample(NamedTuple):
@@ -41,37 +39,20 @@ class Head:
         return Head(self.weights / temperature, self.bias / temperature)
 
     def replacing_that_of(self, model: onnx.ModelProto) -> onnx.ModelProto:
-        graph, tag = model.graph, f"head_{uuid.uuid4().hex[:8]}"  # it may be replaced again
-        former = {name: f"{tag}_former_{name}" for name in (LOGITS, RELEVANCES, BIAS)}
-        for node in graph.node:
-            for names in (node.input, node.output):
-                names[:] = [former.get(name, name) for name in names]
-        for tensors in (graph.initializer, graph.value_info):
-            for tensor in tensors:
-                tensor.name = former.get(tensor.name, tensor.name)
-
         constants = {"bias": self.bias, "weights": self.weights}
         if self.weights.ndim == 2:
             constants |= {"weights": self.weights[None], "columns": self.weights.T}
             steps = f"""
-                {RELEVANCES} = Identity({tag}_weights)
-                {tag}_sums = MatMul({ACTIVATIONS}, {tag}_columns)"""
+                {RELEVANCES} = Identity($weights)
+                $sums = MatMul({ACTIVATIONS}, $columns)"""
         else:
             steps = f"""
-                {RELEVANCES} = Mul({former[RELEVANCES]}, {tag}_weights)
-                {tag}_sums = Einsum<equation = "nck,nk->nc">({RELEVANCES}, {ACTIVATIONS})"""
-        head = onnx.parser.parse_graph(f"""head () => () {{
-            {steps}
-            {BIAS} = Identity({tag}_bias)
-            {LOGITS} = Add({tag}_sums, {tag}_bias)
-        }}""")
-        graph.node.extend(head.node)
-        graph.initializer.extend(
-            onnx.numpy_helper.from_array(value.astype(np.float32), f"{tag}_{name}")
-            for name, value in constants.items()
-        )
-        ends = [graph.input[0].name], [output.name for output in graph.output]
-        return onnx.utils.Extractor(model).extract_model(*ends)  # without the former head
+                {RELEVANCES} = Mul($former_{RELEVANCES}, $weights)
+                $sums = Einsum<equation = "nck,nk->nc">({RELEVANCES}, {ACTIVATIONS})"""
+        steps += f"""
+            {BIAS} = Identity($bias)
+            {LOGITS} = Add($sums, $bias)"""
+        return graft(model, steps, {k: value.astype(np.float32) for k, value in constants.items()})
 
 
 def refit_weights(manifest: Manifest, train: Sample, val: Sample, off: np.ndarray) -> Head:

@@ -92,7 +92,8 @@ def _slice(
 ) -> Tensor:
     index = [slice(None)] * x.ndim
     for i, axis in enumerate(range(len(starts)) if axes is None else axes.tolist()):
-        index[axis] = slice(int(starts[i]), int(ends[i]), 1 if steps is None else int(steps[i]))
+        end = min(int(ends[i]), x.shape[axis])  # "to the end" is the largest int64
+        index[axis] = slice(int(starts[i]), end, 1 if steps is None else int(steps[i]))
     return x[tuple(index)]
 
 
