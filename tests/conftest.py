@@ -4,6 +4,7 @@ import csv
 import shutil
 from importlib.resources import files
 
+import hypothesis
 import numpy as np
 import pytest
 from PIL import Image
@@ -13,6 +14,9 @@ from conceptserve import Client
 from conceptserve.cli.demo import demo_directory
 from conceptserve.inputs.images import encode_image
 from servers import serving
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
 
 TABLE_MODELS = ["table", "tree", "linear"]
 IMAGE_MODELS = ["learned", "cosine", "paper", "cbm", "whitening", "lent", "pcn", "protonet"]

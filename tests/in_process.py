@@ -9,8 +9,8 @@ from conceptserve_training.preparation import prepare
 from conceptserve_training.trainer import fit
 
 
-def untrained(family, recipe, data, **options):
-    model, dataset = prepare(family, recipe, read_source(data), **options)
+def untrained(family, recipe, data, label=None, **options):
+    model, dataset = prepare(family, recipe, read_source(data, label), **options)
     return model.eval(), Feed(model, dataset, recipe)
 
 

@@ -39,6 +39,14 @@ class IgnoresTheSeed(Plain):
         self.head.bias.data += np.random.default_rng().random()
 
 
+class ForgetsItsSteps(Plain):
+    steps = 0
+
+    def losses(self, batch):
+        self.steps += 1
+        return {"classification": super().losses(batch)["classification"] * (1 + self.steps % 4)}
+
+
 class NeedsCompany(Plain):
     def losses(self, batch):
         return super().losses(batch) | {"spread": 1 / batch.x.var(0, correction=0).sum()}
@@ -51,6 +59,7 @@ class NeedsCompany(Plain):
         (LeansOnItsBatch, "an input gets the same answer alone and in any batch"),
         (LearnsNothing, "it learns"),
         (IgnoresTheSeed, "a seed gives the same model again"),
+        (ForgetsItsSteps, "an interrupted run ends as an unbroken one does"),
         (NeedsCompany, "it trains on a batch of one"),
     ],
 )

@@ -92,13 +92,13 @@ def test_columns_are_profiled(tmp_path, capsys):
     rows = [f"id{i},{i % 2 * 4},{['Red', 'red ', 'blue'][i % 3]},same,{i % 2}" for i in range(60)]
     source = table(tmp_path, "id,size,colour,fixed,y", [*rows, "id,NA,?,same,1"])
     size, colour = profile_table(source.examples).columns
-    assert (size.mean, size.scale, colour.categories) == (2, 2, ("Red", "blue"))
+    assert (size.mean, size.scale, colour.categories) == (2, 2, ("blue", "Red"))
     notes = capsys.readouterr().err
     assert "Leaving out the column 'id'" in notes
     assert "Leaving out the column 'fixed'" in notes
 
 
-@pytest.mark.parametrize("cell", ["1O", "inf", '"1,5"'])
+@pytest.mark.parametrize("cell", ["1O", "inf", '"1,5,"'])
 def test_a_mistyped_number_doesnt_turn_its_column_into_categories(tmp_path, cell):
     source = table(tmp_path, "x,y", [*(f"{i},{i % 2}" for i in range(40)), f"{cell},1"])
     with pytest.raises(InvalidInputError, match=r"line 42: 'x' is .* in a column of numbers"):
@@ -124,11 +124,11 @@ def test_split_folders_may_have_longer_names_and_others_are_reported(
 ):
     for theirs, ours in {"seg_train": "train", "Test Set": "test", "unsorted": "test"}.items():
         shutil.copytree(digit_folders / ours, tmp_path / theirs)
-    (tmp_path / "seg_train" / "0" / "phone.HEIC").touch()
+    (tmp_path / "seg_train" / "0" / "camera.CR2").touch()
     assert contents(tmp_path) == contents(digit_folders)
     notes = capsys.readouterr().err
     assert "Ignoring 'unsorted'" in notes
-    assert "'.heic'" in notes
+    assert "'.cr2'" in notes
 
 
 def test_a_csv_for_each_split_takes_the_label_from_the_training_file(tmp_path):

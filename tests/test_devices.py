@@ -57,7 +57,7 @@ def test_only_the_needed_outputs_are_copied_back(runs, models, digit_files):
     assert {size for size, _ in runs} == {1, 4, 16, 64}  # all warmed up
     concepts = len(model.get_model().concepts)
     model.predict(digit_files[0], omit_similarity_maps=True)
-    assert runs[-1][1] == [(1, 4), (1, concepts), (1, concepts)]
+    assert runs[-1][1] == [(1, 4), (1, concepts), (1, concepts), (1,)]
     model.predict(digit_files[0])
     assert runs[-1][1] == [(1, 4), (1, concepts), (1, concepts), (1, concepts, 4, 4)]
 

@@ -82,8 +82,8 @@ def test_an_unfaithful_export_writes_no_bundle_but_keeps_the_checkpoint(
 
 def test_an_export_that_is_wrong_only_at_the_prototypes_is_caught(models, workspace, tmp_path):
     class WrongAtZeroDistance(ProtoPNet):
-        def closeness(self, x):
-            exact = super().closeness(x)
+        def _closeness(self, patches):
+            exact = super()._closeness(patches)
             return exact.clamp(max=-1e-5) if torch.compiler.is_exporting() else exact
 
     checkpoint = workspace / "checkpoints" / "paper-1.safetensors"
@@ -109,8 +109,10 @@ def test_a_checkpoint_exports_the_same_model_without_training_data_in_it(
     )
 
     assert sorted(file.name for file in second.iterdir()) == [
+        "curves.json",
         "manifest.json",
         "model.onnx",
+        "profile.npz",
         "replay.npz",
     ]
     assert new.get_concept(0).exemplars == ()

@@ -181,6 +181,27 @@ def test_frozen_features_are_computed_once_for_each_view(prepare, monkeypatch):
     assert not feed.take("train", first, view=1).equal(feed.take("train", first))
 
 
+def test_a_photos_features_are_kept_until_its_pixels_or_the_weights_change(prepare, monkeypatch):
+    recipe, spec = ProtoPNetRecipe(backbone="test_vit"), ImageSpec(height=80, width=80, channels=3)
+    model, feed = prepare(ProtoPNet, recipe, spec, every=40)
+    encode, seen, first = model.encode, [], torch.arange(4)
+    monkeypatch.setattr(model, "encode", lambda raw: seen.append(len(raw)) or encode(raw))
+
+    def computed_by_a_new_run():
+        seen.clear()
+        features = Feed(model, feed.dataset, recipe).take("train", first)
+        images = torch.from_numpy(feed.dataset.splits["train"].inputs[:4])
+        torch.testing.assert_close(features, encode(images), atol=1e-4, rtol=0)
+        return sum(seen) - 1  # one blank image shows what `encode` does
+
+    count = len(feed.labels("train"))
+    assert [computed_by_a_new_run(), computed_by_a_new_run()] == [count, 0]
+    feed.dataset.splits["train"].inputs[0, 0, 0] = 7
+    assert computed_by_a_new_run() == 1
+    model.backbone.net.norm.bias.data += 1
+    assert computed_by_a_new_run() == count
+
+
 def test_dinov2s_weights_are_renamed_to_fit_timm(monkeypatch):
     """The stand-in has the published file's names, so that the test needs no download."""
     ours = timm.create_model(dinov2.ARCHITECTURE, num_classes=0, depth=1).state_dict()

@@ -9,7 +9,6 @@ from conceptserve.bundle.manifest import ColumnSpec, ImageSpec, TableSpec
 from conceptserve.inputs import images
 from conceptserve.inputs.images import decode_image
 from conceptserve.inputs.rows import RowEncoder
-from conceptserve.inputs.tables import read_rows
 
 COLOUR = ImageSpec(height=8, width=8, channels=3)
 ROWS = RowEncoder(
@@ -117,32 +116,3 @@ def test_values_that_are_no_number_are_refused(age):
 def test_bad_packed_features_are_refused(values, message):
     with pytest.raises(InvalidInputError, match=message):
         ROWS.from_features(values)
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "a,b\n1,x y\n",
-        "\ufeffa;b\r\n1;x y\r\n",
-        "\na\tb\n\n1\tx y\n\t\n",
-        ',"a", b\n0, 1 ,"x y"',
-    ],
-)
-def test_tables_read_alike_however_they_were_saved(tmp_path, text):
-    (tmp_path / "t.csv").write_bytes(text.encode())
-    assert [row for _, row in read_rows(tmp_path / "t.csv")] == [{"a": "1", "b": "x y"}]
-
-
-@pytest.mark.parametrize(
-    ("data", "message"),
-    [
-        (b"a,b\n1,2\n1,2,3\n", "line 3: got 3 values; expected 2"),
-        (b"a,A\n1,2\n", "'a' more than once"),
-        (b"a,b\n1,caf\xe9\n", "not UTF-8"),
-        (b'a,b\n1,"open\n2,3\n', "not a valid CSV"),
-    ],
-)
-def test_broken_tables_are_refused(tmp_path, data, message):
-    (tmp_path / "t.csv").write_bytes(data)
-    with pytest.raises(InvalidInputError, match=message):
-        list(read_rows(tmp_path / "t.csv"))

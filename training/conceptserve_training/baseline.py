@@ -8,7 +8,10 @@ from torch import Tensor, nn
 
 from conceptserve_training.data.feed import Feed
 from conceptserve_training.data.splits import Dataset
+from conceptserve_training.devices import random_state, restore_random_state
 from conceptserve_training.family import Evidence, Family, Stage, TrunkFamily
+from conceptserve_training.journal import Journal
+from conceptserve_training.ranks import ALONE, Ranks
 from conceptserve_training.recipe import DescentRecipe
 from conceptserve_training.scoring import accuracy
 from conceptserve_training.trainer import fit
@@ -38,17 +41,22 @@ class BlackBox(TrunkFamily):
         return [replace(stage, epochs=max(stage.epochs, self._fewest_epochs))]
 
 
-def baseline_metrics(model: Family, dataset: Dataset) -> dict[str, float]:
+def baseline_metrics(
+    model: Family, dataset: Dataset, ranks: Ranks = ALONE, journal: Journal | None = None
+) -> dict[str, float]:
     """Trains the black box, and leaves the random state as it was."""
-    with torch.random.fork_rng(devices=[]):
+    before = random_state(model.device)
+    try:
         torch.manual_seed(model.recipe.seed)
-        black_box = BlackBox(model)
+        black_box = BlackBox(model).to(model.device)
         black_box.load_pretrained()
-        feed = Feed(black_box, dataset, model.recipe)
-        fit(black_box, feed)
+        feed = Feed(black_box, dataset, model.recipe, ranks)
+        fit(black_box, feed, journal)
         return {
             f"{split}_baseline_accuracy": accuracy(
                 feed.collect(split, black_box), feed.labels(split)
             )
             for split in feed.held_out
         }
+    finally:
+        restore_random_state(before, model.device)

@@ -10,6 +10,7 @@ from conceptserve.errors import InvalidInputError
 from conceptserve.runtime.devices import Device
 from conceptserve.runtime.sessions import open_session
 from conceptserve_training import progress
+from conceptserve_training.data.disk_array import DiskArray
 
 SHOWN_SUPPORT = 5
 
@@ -52,7 +53,7 @@ def require_centroids(bundle: Bundle, purpose: str) -> None:
         )
 
 
-def embed(bundle: Bundle, images: np.ndarray, device: Device = "cpu") -> np.ndarray:
+def embed(bundle: Bundle, images: np.ndarray | DiskArray, device: Device = "cpu") -> np.ndarray:
     size = 4 if images[0].size > 10_000 else 64
     session = open_session(bundle.path / MODEL_FILE, bundle.manifest.input, device, size)
     batches = []

@@ -1,14 +1,19 @@
 """A trained model on disk: one safetensors file, with its description as JSON in the header."""
 
-import uuid
+import os
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from pydantic import Field, JsonValue, ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
+from torch import Tensor
 
 from conceptserve.bundle.manifest import InputSpec, Record
+from conceptserve.bundle.writing import draft_path, remove_abandoned
 from conceptserve.errors import InvalidInputError
+from conceptserve.inputs.tables import NO_HINTS, Hints
+from conceptserve_training.curves import Epoch
 from conceptserve_training.data.concepts import Vocabulary
 from conceptserve_training.family import Family
 
@@ -29,21 +34,48 @@ class Checkpoint(Record):
     examples: int  # in the training split
     vocabulary: Vocabulary | None = None
     concept_model: "Checkpoint | None" = None  # its weights are among this model's
-    baseline: dict[str, float] = Field(
-        default_factory=dict
-    )  # the black box's accuracy, by metric name
+    hints: Hints = NO_HINTS  # for reading the data
+    baseline: dict[str, float] = Field(default_factory=dict)  # the black box's metrics
+    curves: tuple[Epoch, ...] = ()
 
 
 def write_checkpoint(folder: Path, checkpoint: Checkpoint, model: Family) -> Path:
     """Writes NAME-N.safetensors, with the first N that is free."""
-    tensors = {name: value.cpu().contiguous().clone() for name, value in model.state_dict().items()}
-    aside = folder / f".{uuid.uuid4().hex}"
-    try:
-        aside.write_bytes(save(tensors, {_HEADER_KEY: checkpoint.model_dump_json()}))
+
+    def take_a_number(aside: Path) -> Path:
         number = 1
-        while (path := folder / f"{checkpoint.name}-{number}.safetensors").exists():
-            number += 1
-        return aside.rename(path)
+        while True:
+            path = folder / f"{checkpoint.name}-{number}.safetensors"
+            try:
+                path.hardlink_to(aside)  # which, unlike a rename, never replaces another run's
+            except FileExistsError:
+                number += 1
+            except OSError:  # not every file system has links
+                if not path.exists():
+                    return aside.rename(path)
+                number += 1
+            else:
+                return path
+
+    header = {_HEADER_KEY: checkpoint.model_dump_json()}
+    return write_tensors(folder, model.state_dict(), header, take_a_number)
+
+
+def write_tensors(
+    folder: Path,
+    tensors: Mapping[str, Tensor],
+    header: dict[str, str],
+    place: Callable[[Path], Path],
+) -> Path:
+    """`place` gives the file its name, once it is whole and on the disk."""
+    remove_abandoned(folder)
+    aside = draft_path(folder)
+    try:
+        with aside.open("wb") as file:
+            file.write(save({k: t.cpu().contiguous().clone() for k, t in tensors.items()}, header))
+            file.flush()
+            os.fsync(file.fileno())
+        return place(aside)
     finally:
         aside.unlink(missing_ok=True)
 
@@ -66,8 +98,11 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 
 def load_weights(path: Path, model: Family) -> None:
-    stored = load_file(path)
+    load_state(model, load_file(path))
+
+
+def load_state(model: Family, stored: Mapping[str, Tensor], strict: bool = True) -> None:
     for name, tensor in model.state_dict(keep_vars=True).items():
         if name in stored and stored[name].shape != tensor.shape:  # pruned in training
             tensor.data = tensor.new_empty(stored[name].shape)
-    model.load_state_dict(stored)
+    model.load_state_dict(stored, strict)

@@ -1,7 +1,7 @@
 """The checks that every family must pass, the built-in ones and a user's own."""
 
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,12 +13,17 @@ from conceptserve.bundle.manifest import ACTIVATIONS, LOGITS, RELEVANCES
 from conceptserve.bundle.reading import open_bundle
 from conceptserve.errors import ConceptServeError
 from conceptserve.predictor import Predictor
+from conceptserve_training import progress
+from conceptserve_training.checkpoint import Checkpoint, read_checkpoint
 from conceptserve_training.data import easy
 from conceptserve_training.data.feed import Feed
 from conceptserve_training.data.sources import read_source
+from conceptserve_training.data.splits import Dataset
 from conceptserve_training.family import Family
-from conceptserve_training.pipeline import train
+from conceptserve_training.journal import Entry, Journal
+from conceptserve_training.pipeline import export, train
 from conceptserve_training.preparation import prepare
+from conceptserve_training.soundness import ChanceError
 from conceptserve_training.trainer import fit
 
 _LEARNED = 0.9  # test accuracy, where chance is a third
@@ -28,8 +33,8 @@ def check_family(family: type[Family], settings: Mapping[str, object] | None = N
     """Trains the family twice on a small, easy task for each kind of input that it takes.
 
     Raises ConceptServeError, naming the check, unless ONNX matches PyTorch, the terms add up, an
-    input gets the same answer alone and in any batch, it learns, a seed repeats its weights, and
-    it trains on a batch of one.
+    input gets the same answer alone and in any batch, it learns, a seed repeats its weights, also
+    across interruptions, and it trains on a batch of one.
     """
     for kind in family.input_kinds:
         with tempfile.TemporaryDirectory() as scratch:
@@ -50,7 +55,14 @@ def _check(family: type[Family], kind: str, settings: dict[str, object], folder:
     if family.needs_concept_labels:
         settings = {"concepts": easy.CONCEPTS} | settings
     with check("it trains, ONNX matches PyTorch, and the terms add up"):
-        path = train(family, data, name="check", settings=settings, out=folder, checkpoints=folder)
+        try:
+            path = train(
+                family, data, settings=settings, device="cpu", out=folder, checkpoints=folder
+            )
+        except ChanceError:  # which a later check will name
+            path = export(
+                next(folder.glob("*.safetensors")), out=folder, device="cpu", family=family
+            )
     bundle = open_bundle(path)
     model, dataset = prepare(family, family.recipe_type.from_settings(settings), read_source(data))
 
@@ -59,17 +71,21 @@ def _check(family: type[Family], kind: str, settings: dict[str, object], folder:
     with check("it learns"):
         if (accuracy := bundle.manifest.metrics["test_accuracy"]) < _LEARNED:
             raise ValueError(f"its accuracy is {accuracy:.0%}; expected {_LEARNED:.0%} or more")
-    with check("a seed gives the same model again"):
-        model.load_pretrained()
-        feed = Feed(model, dataset, model.recipe)
-        fit(model, feed)
-        first = load_file(next(folder.glob("*.safetensors")))
-        for name, tensor in model.state_dict().items():
-            if not tensor.equal(first[name]):
+    checkpoint = next(folder.glob("*.safetensors"))
+    with check("an interrupted run ends as an unbroken one does"):
+        resumed, feed = fit_with_breaks(model, dataset, folder, read_checkpoint(checkpoint))
+    if name := _first_difference(resumed, checkpoint):
+        with check("a seed gives the same model again"):
+            model, _ = prepare(family, model.recipe, read_source(data))
+            model.load_pretrained()
+            fit(model, Feed(model, dataset, model.recipe))
+            if name := _first_difference(model, checkpoint):
                 raise ValueError(f"{name} differs; draw random numbers from torch or `recipe.seed`")
+        with check("an interrupted run ends as an unbroken one does"):
+            raise ValueError("keep what training changes in buffers, or in `training_state`")
     with check("it trains on a batch of one"):
-        if any(stage.epochs and not stage.draw for stage in model.stages()):
-            losses = model.train().requires_grad_().losses(feed.batch(torch.tensor([0])))
+        if any(stage.epochs and not stage.draw for stage in resumed.stages()):
+            losses = resumed.train().requires_grad_().losses(feed.batch(torch.tensor([0])))
             if broken := [name for name, loss in losses.items() if not loss.isfinite()]:
                 raise ValueError(f"the loss {broken[0]!r} is not finite")
 
@@ -87,3 +103,41 @@ def _compare_batches(predictor: Predictor, inputs: np.ndarray) -> None:
             gap = np.abs(answers(rows)[name] - together[name][rows]).max()
             if not gap <= 1e-4 * max(1, np.abs(together[name]).max()):
                 raise ValueError(f"its {name} move by {gap:.2g} in a batch of {len(rows)}")
+
+
+def _first_difference(model: Family, checkpoint: Path) -> str | None:
+    stored = load_file(checkpoint)
+    return next((k for k, t in model.state_dict().items() if not t.cpu().equal(stored[k])), None)
+
+
+class _BreakError(Exception):
+    pass
+
+
+class _BreakingJournal(Journal):
+    """Ends the run after every stage, and at a few steps in between."""
+
+    calls = 0
+
+    def keep(self, entry: Callable[[], Entry], now: bool = False) -> None:
+        self.calls += 1
+        if self.calls in (3, 17, 100, 1000) or entry().position.step == 0:
+            super().keep(entry, now=True)
+            raise _BreakError
+
+
+def fit_with_breaks(
+    model: Family, dataset: Dataset, folder: Path, run: Checkpoint
+) -> tuple[Family, Feed]:
+    """Trains as several runs would, each of which starts with a new model and resumes."""
+    journal, device = _BreakingJournal(folder, run, resume=True), model.device
+    while True:
+        model.load_pretrained()
+        feed = Feed(model, dataset, model.recipe)
+        try:
+            with progress.hushed(True):
+                fit(model, feed, journal)
+        except _BreakError:
+            model = type(model)(model.task, model.recipe).to(device)
+        else:
+            return model, feed

@@ -4,7 +4,7 @@ Only the graph's last steps are replaced. Every concept keeps its id.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -20,17 +20,20 @@ from conceptserve.bundle.manifest import (
     PROFILE_FILE,
     RELEVANCES,
     REPLAY_FILE,
+    Manifest,
 )
 from conceptserve.bundle.reading import Bundle, open_bundle
 from conceptserve.errors import InvalidInputError, listed
 from conceptserve.explain.drift import Profile
+from conceptserve.inputs.tables import NO_HINTS, Hints
 from conceptserve.predictor import Predictor
 from conceptserve.runtime.sessions import Outputs
 from conceptserve_training import progress
 from conceptserve_training.calibration import fit_temperature
-from conceptserve_training.data.encoding import Encoded, encode
+from conceptserve_training.data.disk_array import DiskArray
+from conceptserve_training.data.encoding import Encoded
 from conceptserve_training.data.examples import Split
-from conceptserve_training.data.splits import split_examples
+from conceptserve_training.data.splits import Dataset, encode_splits, split_examples
 from conceptserve_training.evaluation import (
     all_outputs,
     most_in_memory,
@@ -52,14 +55,22 @@ class Disabling:
     accuracy: dict[Split, float]
 
 
-def disable(bundle: Path, data: Path, names: Sequence[str], out: Path | None) -> Disabling:
+def disable(
+    bundle: Path, data: Path, names: Sequence[str], out: Path | None, hints: Hints = NO_HINTS
+) -> Disabling:
     old = open_bundle(bundle)
     manifest, folder = old.manifest, model_folder(old, out)
     chosen, off = _chosen(old, names)
     settings = manifest.provenance.recipe
     recipe = Recipe.from_settings({k: settings[k] for k in Recipe.model_fields if k in settings})
-    splits = split_examples(read_source_for(old, data), recipe)  # as training drew them
-    encoded = {name: encode(splits[name], manifest.input, manifest.classes) for name in splits}
+    splits = split_examples(read_source_for(old, data, hints), recipe)  # as training drew them
+    dataset = encode_splits(splits, manifest.input, manifest.classes)
+    encoded, is_own = dataset.splits, _is_training_data(manifest, dataset)
+    if not is_own:
+        progress.warn(
+            f"{data} is not the model's own data in its own order, so it may have learned from "
+            "examples that count as held out here. The new version will state no accuracy."
+        )
     if absent := set(range(len(manifest.classes))) - set(encoded["train"].labels.tolist()):
         raise InvalidInputError(
             f"{data} has no training example of {listed(manifest.classes[i] for i in absent)}; "
@@ -81,7 +92,7 @@ def disable(bundle: Path, data: Path, names: Sequence[str], out: Path | None) ->
     scores = {name: score_logits(head.logits(s), s.labels) for name, s in samples.items()}
     del scores["train"], before["train"]
     metrics = {key: v for key, v in manifest.metrics.items() if key.endswith("baseline_accuracy")}
-    for name, score in scores.items():
+    for name, score in scores.items() if is_own else ():
         metrics[f"{name}_accuracy"] = score.accuracy
         metrics[f"{name}_calibration_error"] = score.calibration_error
 
@@ -104,10 +115,21 @@ def disable(bundle: Path, data: Path, names: Sequence[str], out: Path | None) ->
         revision.draft.write_arrays(REPLAY_FILE, replay | {LOGITS: head.logits(replayed)})
         path = revision.publish(
             f"switched off {', '.join(map(repr, chosen))} in version {old.version}, and fitted "
-            f"the head again on {len(samples['train'].labels)} examples",
+            f"the head again on {len(samples['train'].labels)} examples"
+            + ("" if is_own else " of other data"),
             {"concepts": tuple(concepts), "metrics": dict(sorted(metrics.items()))},
         )
     return Disabling(path, chosen, before, {name: s.accuracy for name, s in scores.items()})
+
+
+def _is_training_data(manifest: Manifest, dataset: Dataset) -> bool:
+    """The hash covers concept labels, unless the model only borrowed its concepts."""
+    labelled = {
+        name: replace(split, concepts=concept_labels(manifest, split))
+        for name, split in dataset.splits.items()
+    }
+    hashes = (one.sha256() for one in (dataset, replace(dataset, splits=labelled)))
+    return manifest.provenance.data_sha256 in hashes
 
 
 def _chosen(old: Bundle, names: Sequence[str]) -> tuple[list[str], np.ndarray]:
@@ -145,7 +167,9 @@ def _sample(
     return Sample(activations, outputs[RELEVANCES], data.labels[rows]), outputs[LOGITS]
 
 
-def _outputs(predictor: Predictor, inputs: np.ndarray, off: np.ndarray, title: str = "") -> Outputs:
+def _outputs(
+    predictor: Predictor, inputs: np.ndarray | DiskArray, off: np.ndarray, title: str = ""
+) -> Outputs:
     """The old model's, but with the activations of the new one."""
 
     def compute(batch: np.ndarray) -> Outputs:

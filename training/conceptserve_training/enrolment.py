@@ -26,12 +26,12 @@ from conceptserve.bundle.manifest import (
 )
 from conceptserve.bundle.reading import Bundle, open_bundle
 from conceptserve.errors import InvalidInputError, quoted
+from conceptserve.inputs.files import files_under
 from conceptserve.inputs.images import SUFFIXES
 from conceptserve.inputs.rows import canonical
 from conceptserve_training.centroids import Centroids, embed, pick_support, require_centroids
 from conceptserve_training.data.encoding import encode
 from conceptserve_training.data.examples import Example
-from conceptserve_training.data.layouts.folders import files_under
 from conceptserve_training.exemplars import ExemplarStore, Grounding
 from conceptserve_training.revisions import model_folder, revising
 
@@ -59,7 +59,7 @@ def enroll(
     folder = model_folder(old, out)
     examples = [Example(file, label, None, str(file)) for file in _image_files(images)]
     encoded = encode(examples, manifest.input, [label])
-    embeddings = embed(old, encoded.inputs)
+    embeddings = embed(old, encoded.inputs[:])
 
     before, shown = Centroids(**old.arrays(CENTROIDS_FILE)), pick_support(embeddings)
     head = before._replace(

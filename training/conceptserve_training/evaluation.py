@@ -10,12 +10,14 @@ import numpy as np
 from conceptserve.bundle.manifest import LOGITS, Manifest
 from conceptserve.bundle.reading import Bundle, open_bundle
 from conceptserve.errors import InvalidInputError, listed
-from conceptserve.inputs.rows import canonical
+from conceptserve.inputs.rows import canonical, canonical_label
+from conceptserve.inputs.tables import NO_HINTS, Hints
 from conceptserve.predictor import Predictor
 from conceptserve.runtime.devices import DeviceChoice, on_device
 from conceptserve.runtime.sessions import Outputs
 from conceptserve_training import progress
 from conceptserve_training.centroids import embed, require_centroids
+from conceptserve_training.data.disk_array import DiskArray
 from conceptserve_training.data.encoding import Encoded, encode
 from conceptserve_training.data.examples import Example, Source
 from conceptserve_training.data.profiling import spellings
@@ -42,10 +44,12 @@ class Evaluation:
     scores: Scores | FewShotScores
 
 
-def evaluate(bundle: Path, data: Path, split: str | None, device: DeviceChoice) -> Evaluation:
+def evaluate(
+    bundle: Path, data: Path, split: str | None, device: DeviceChoice, hints: Hints = NO_HINTS
+) -> Evaluation:
     """On the named split; by default the test split, or all examples if the data marks none."""
     opened = open_bundle(bundle)
-    split, examples = read_split(opened, data, split)
+    split, examples = read_split(opened, data, split, hints)
     encoded = encode(examples, opened.manifest.input, opened.manifest.classes)
     predictor = on_device(device, lambda chosen: Predictor(opened, chosen))
     scores = score(predictor.compute, predictor.max_batch, encoded, f"evaluate: {split}")
@@ -53,13 +57,19 @@ def evaluate(bundle: Path, data: Path, split: str | None, device: DeviceChoice) 
 
 
 def evaluate_few_shot(
-    bundle: Path, data: Path, split: str | None, device: DeviceChoice, ways: int, shots: int
+    bundle: Path,
+    data: Path,
+    split: str | None,
+    device: DeviceChoice,
+    ways: int,
+    shots: int,
+    hints: Hints = NO_HINTS,
 ) -> Evaluation:
     """In random episodes among the data's own classes, as if each were enrolled."""
     opened = open_bundle(bundle)
     require_centroids(opened, "--ways")
-    split, examples = read_split(opened, data, split)
-    names = spellings(example.label for example in examples)
+    split, examples = read_split(opened, data, split, hints)
+    names = spellings((example.label for example in examples), canonical_label)
     encoded = encode(examples, opened.manifest.input, sorted(names))
     classes = usable_classes(encoded.labels, ways, shots)
     embeddings = on_device(device, lambda chosen: embed(opened, encoded.inputs, chosen))
@@ -77,9 +87,9 @@ def evaluate_few_shot(
     return Evaluation(opened.name, opened.version, split, scores)
 
 
-def read_source_for(opened: Bundle, data: Path) -> Source:
+def read_source_for(opened: Bundle, data: Path, hints: Hints) -> Source:
     manifest = opened.manifest
-    source = read_source(data, manifest.label_column)
+    source = read_source(data, manifest.label_column, hints, manifest.input)
     if source.kind != manifest.input.kind:
         raise InvalidInputError(
             f"{data} holds {source.kind} data; {opened.name!r} expects {manifest.input.kind} data"
@@ -87,8 +97,10 @@ def read_source_for(opened: Bundle, data: Path) -> Source:
     return source
 
 
-def read_split(opened: Bundle, data: Path, split: str | None) -> tuple[str, list[Example]]:
-    source = read_source_for(opened, data)
+def read_split(
+    opened: Bundle, data: Path, split: str | None, hints: Hints = NO_HINTS
+) -> tuple[str, list[Example]]:
+    source = read_source_for(opened, data, hints)
     present = sorted({example.split for example in source.examples if example.split})
     split = split or ("test" if "test" in present else "all")
     examples = [example for example in source.examples if split in ("all", example.split)]
@@ -107,7 +119,7 @@ def most_in_memory(manifest: Manifest) -> int:
 
 def all_outputs(
     predictor: Predictor,
-    inputs: np.ndarray,
+    inputs: np.ndarray | DiskArray,
     title: str = "",
     compute: Callable[[np.ndarray], Outputs] | None = None,
 ) -> Outputs:

@@ -52,8 +52,8 @@ class ExemplarStore:
             source_sha256=self._train.sha256(index),
         )
         if isinstance(self._spec, TableSpec):
-            rows, cells = RowEncoder(self._spec), self._train.examples[index].content
-            assert isinstance(cells, dict)
+            rows, cells = RowEncoder(self._spec), self._train.examples[index].cells
+            assert cells is not None
             features, filled_in = rows.from_row(cells)
             row = {
                 column.name: None if i in filled_in else rows.read_back(features, i)

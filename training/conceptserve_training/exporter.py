@@ -31,6 +31,7 @@ from conceptserve.predictor import Predictor
 from conceptserve.runtime.sessions import Session, open_session
 from conceptserve_training import progress
 from conceptserve_training.checkpoint import Checkpoint
+from conceptserve_training.curves import write_curves
 from conceptserve_training.data.feed import Feed
 from conceptserve_training.data.splits import Dataset
 from conceptserve_training.evaluation import score
@@ -94,6 +95,7 @@ def export_bundle(
         answers = {name: expected[name] for name in (LOGITS, ACTIVATIONS, NOVELTY)}
         draft.write_arrays(REPLAY_FILE, {spec.tensor_name: replayed} | answers)
         draft.write_arrays(PROFILE_FILE, survey.profile()._asdict())
+        write_curves(draft.path, checkpoint.curves)
         for file, arrays in model.attachments().items():
             draft.write_arrays(file, arrays)
         manifest = Manifest(

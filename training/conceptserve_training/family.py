@@ -123,6 +123,10 @@ class Family(nn.Module, ABC):
         )
         self.register_buffer("temperature", torch.ones(()))
 
+    @property
+    def device(self) -> torch.device:
+        return self.temperature.device
+
     def load_pretrained(self) -> None:
         """Fetches any weights that training starts from. Not called on a checkpoint."""
 
@@ -143,13 +147,24 @@ class Family(nn.Module, ABC):
         """Scalars by name, which each stage weights. Provisional."""
         return {"classification": F.cross_entropy(self(batch.x), batch.labels)}
 
+    def training_state(self) -> dict[str, Tensor]:
+        """What training needs to go on after a break, beside `state_dict`. Provisional."""
+        return {}
+
+    def restore_training_state(self, state: dict[str, Tensor]) -> None:
+        """Takes back a `training_state` that wasn't empty. Provisional."""
+
     def describe_concepts(self, count: int) -> list[ConceptSpec]:
         return [ConceptSpec(name=f"concept {index}") for index in range(count)]
 
     def ground(self, feed: Feed) -> list[list[Grounding]]:
         """For each concept, the training examples that activate it most."""
-        activations = feed.collect("train", lambda x: self.evidence(x).activations)
-        return strongest(activations, rank=activations)
+        rows = feed.sample("train")
+        activations = feed.collect("train", lambda x: self.evidence(x).activations, indices=rows)
+        return [
+            [replace(one, example=int(rows[one.example])) for one in found]
+            for found in strongest(activations, rank=activations)
+        ]
 
     def probe_features(self, x: Tensor) -> Tensor:
         """What the concepts are computed from, N × features, for the linear probe."""

@@ -58,7 +58,9 @@ class Novelty(nn.Module):
     def forward(self, raw: Tensor, evidence: Evidence) -> Tensor:
         if evidence.novelty is not None:
             return evidence.novelty
-        return squared_distances(self._whitened(self.features(raw, evidence)), self.means).amin(1)
+        x = self._whitened(self.features(raw, evidence))
+        nearest = self.means.index_select(0, squared_distances(x, self.means).argmin(1))
+        return (x - nearest).square().sum(1)  # again, since that form loses digits near zero
 
     def _whitened(self, features: Tensor) -> Tensor:
         x = features - self.centre

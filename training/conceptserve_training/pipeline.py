@@ -3,13 +3,18 @@
 import os
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import torch
+
 from conceptserve.bundle.manifest import NAME_PATTERN
-from conceptserve.errors import InvalidInputError, listed, quoted
+from conceptserve.errors import InvalidInputError, quoted
+from conceptserve.inputs.notations import Decimal
+from conceptserve.inputs.tables import Hints
+from conceptserve.runtime.devices import DeviceChoice
 from conceptserve_training import progress
-from conceptserve_training.baseline import baseline_metrics
+from conceptserve_training.baseline import BlackBox, baseline_metrics
 from conceptserve_training.checkpoint import (
     Checkpoint,
     load_weights,
@@ -19,12 +24,16 @@ from conceptserve_training.checkpoint import (
 from conceptserve_training.data.feed import Feed
 from conceptserve_training.data.sources import read_source
 from conceptserve_training.data.splits import Dataset, encode_splits, split_examples
+from conceptserve_training.devices import choose_device, repeatably
 from conceptserve_training.exporter import export_bundle
-from conceptserve_training.families import FAMILIES
-from conceptserve_training.families.cbm import Cbm
-from conceptserve_training.family import Family, Task
+from conceptserve_training.families import find_family
+from conceptserve_training.family import Family
+from conceptserve_training.journal import Journal
 from conceptserve_training.preparation import prepare, require_suitable, require_unclaimed_label
+from conceptserve_training.ranks import ALONE, Ranks, joining
+from conceptserve_training.rebuilding import has_same_splits, load_concept_model, rebuild
 from conceptserve_training.recipe import read_settings
+from conceptserve_training.soundness import require_learning
 from conceptserve_training.trainer import fit
 
 StrPath = str | os.PathLike[str]
@@ -38,73 +47,58 @@ def train(
     *,
     name: str | None = None,
     label: str | None = None,
+    columns: Sequence[str] = (),
+    decimal: Decimal | None = None,
     class_concepts: StrPath | None = None,
     concepts_from: StrPath | None = None,
     recipe: StrPath | None = None,
     settings: Mapping[str, object] | None = None,
     baseline: bool = False,
+    resume: bool = False,
+    device: DeviceChoice = "auto",
     out: StrPath = "exported",
     checkpoints: StrPath = "checkpoints",
     exemplars: bool = True,
 ) -> Path:
     """Trains, calibrates, evaluates and exports a model. Returns the new bundle's path.
 
-    `settings` override `recipe`, a TOML file or a built-in one's name. `class_concepts` is a CSV
-    file of concept labels by class, and `concepts_from` a cbm's checkpoint. `baseline` also trains
-    a black box. With `exemplars=False` the bundle holds no training examples. The checkpoint is
-    written first, so an export that fails loses no training.
+    `columns` names those of a file with no header. `settings` override `recipe`, a TOML file or a
+    built-in one's name. `class_concepts` is a table of concept labels by class, and `concepts_from`
+    a cbm's checkpoint. `baseline` also trains a black box. `resume` goes on with an unfinished run.
+    With `exemplars=False` the bundle holds no training examples.
+
+    The checkpoint is written first, so an export that fails loses no training. Under torchrun,
+    every process calls this and the first one writes.
     """
-    family_type = _find_family(family)
+    family_type = find_family(family)
     settings = (read_settings(Path(recipe)) if recipe else {}) | dict(settings or {})
-    data = Path(data).resolve()
+    data, hints, place = Path(data).resolve(), Hints(tuple(columns), decimal), choose_device(device)
     name = _checked_name(_name_after(data) if name is None else name)
-    source = read_source(data, label)
-    columns = bool(settings.get("concepts"))
-    require_suitable(family_type, source, columns, bool(class_concepts), bool(concepts_from))
-    lent, lender = _load_concept_model(Path(concepts_from)) if concepts_from else (None, None)
-    if lent:  # so that the same data falls into the same splits
-        settings = {key: lent.recipe[key] for key in _SPLITTING} | settings
-    options = family_type.recipe_type.from_settings(settings)
-    if label and not source.label_column:
-        raise InvalidInputError(
-            f"label: got {quoted(label)}, but {data} has no columns; leave it out"
+    with joining(place) as ranks, repeatably(place):
+        model, dataset, run = _set_up(
+            family_type, data, hints, name, label, settings, class_concepts, concepts_from
         )
-
-    if not label:
-        require_unclaimed_label(source, getattr(options, "concepts", ()))
-    by_class = Path(class_concepts) if class_concepts else None
-    model, dataset = prepare(family_type, options, source, by_class, lender)
-    task = model.task
-    if lent and not _has_same_splits(dataset, lent):
-        progress.say(
-            "This is not the cbm's own data in its own splits. If the cbm learned from examples "
-            "that are held out here, the accuracy will look better than it is."
-        )
-    for folder in (out, checkpoints):
-        _require_writable(Path(folder))
-
-    # First, so that nothing stands between a trained model and its checkpoint.
-    black_box = baseline_metrics(model, dataset) if baseline else {}
-    model.load_pretrained()
-    feed = Feed(model, dataset, options)
-    fit(model, feed)
-
-    checkpoint = Checkpoint(
-        name=name,
-        family=model.name,
-        recipe=options.model_dump(mode="json"),
-        input=task.spec,
-        classes=task.classes,
-        label_column=source.label_column,
-        data=str(data),
-        data_sha256=dataset.sha256(),
-        examples=task.examples,
-        vocabulary=task.vocabulary,
-        concept_model=lent,
-        baseline=black_box,
-    )
-    progress.say(f"Saved {write_checkpoint(Path(checkpoints), checkpoint, model)}")
-    return export_bundle(model, feed, Path(out, name), checkpoint, exemplars)
+        if len(set(ranks.gathered((run.data_sha256, str(run.recipe))))) > 1:
+            raise InvalidInputError("the processes got different data or settings; expected copies")
+        journals = [Journal(Path(checkpoints), run, resume)]
+        if baseline:
+            rival = run.model_copy(update={"family": f"{BlackBox.name} for {run.family}"})
+            journals.append(Journal(Path(checkpoints), rival, resume))
+        if ranks.leads:
+            _require_writable(Path(out), Path(checkpoints))
+            if not any(journal.path.exists() for journal in journals):
+                journals[0].require_no_other_run()
+        try:
+            feed, run = _fit(model.to(place), dataset, run, ranks, *journals)
+            return ranks.from_leader(
+                lambda: _publish(
+                    model, feed, run, journals, Path(checkpoints), Path(out), exemplars
+                )
+            )
+        except KeyboardInterrupt:
+            if any(journal.path.exists() for journal in journals):
+                progress.say("Interrupted. To go on, give the same command with --resume.")
+            raise
 
 
 def export(
@@ -114,19 +108,20 @@ def export(
     name: str | None = None,
     out: StrPath = "exported",
     exemplars: bool = True,
+    device: DeviceChoice = "auto",
     family: type[Family] | None = None,
 ) -> Path:
-    """Exports a checkpoint as a model's next version. Returns the new bundle's path.
+    """Exports a checkpoint again, as the model's next version. Returns the bundle's path.
 
     The checks and exemplars need the training data: pass `data` if it has moved. Pass `family` if
     it isn't a built-in one.
     """
-    stored = read_checkpoint(Path(checkpoint))
+    stored, place = read_checkpoint(Path(checkpoint)), choose_device(device)
     name = _checked_name(stored.name if name is None else name)
-    model = _rebuild(stored, family)
+    model = rebuild(stored, family)
     if data is None and not Path(stored.data).exists():
         raise InvalidInputError(f"the training data is no longer at {stored.data}; pass --data")
-    source = read_source(Path(data or stored.data), stored.label_column)
+    source = read_source(Path(data or stored.data), stored.label_column, stored.hints)
     dataset = None
     if source.kind == stored.input.kind:
         splits = split_examples(source, model.recipe)
@@ -137,58 +132,110 @@ def export(
             "pass the original with --data, or train again"
         )
     load_weights(Path(checkpoint), model)
-    feed = Feed(model, dataset, model.recipe)
-    return export_bundle(model, feed, Path(out, name), stored, exemplars)
+    with repeatably(place):
+        feed = Feed(model.to(place), dataset, model.recipe)
+        return export_bundle(model, feed, Path(out, name), stored, exemplars)
 
 
-def _rebuild(stored: Checkpoint, family: type[Family] | None = None) -> Family:
-    """The model that a checkpoint describes, without its weights."""
-    family_type = _find_family(family or stored.family)
-    task = Task(
-        spec=stored.input,
-        classes=stored.classes,
-        examples=stored.examples,
-        vocabulary=stored.vocabulary,
-        concept_model=_rebuild(stored.concept_model) if stored.concept_model else None,
-    )
-    return family_type(task, family_type.recipe_type.from_settings(stored.recipe))
-
-
-def _load_concept_model(path: Path) -> tuple[Checkpoint, Family]:
-    stored = read_checkpoint(path)
-    if stored.family != Cbm.name:
+def _set_up(
+    family: type[Family],
+    data: Path,
+    hints: Hints,
+    name: str,
+    label: str | None,
+    settings: dict[str, object],
+    class_concepts: StrPath | None,
+    concepts_from: StrPath | None,
+) -> tuple[Family, Dataset, Checkpoint]:
+    """An untrained model, its data, and the description of the run."""
+    source = read_source(data, label, hints)
+    has_concepts = bool(settings.get("concepts"))
+    require_suitable(family, source, has_concepts, bool(class_concepts), bool(concepts_from))
+    lent, lender = load_concept_model(Path(concepts_from)) if concepts_from else (None, None)
+    if lent:  # so that the same data falls into the same splits
+        settings = {key: lent.recipe[key] for key in _SPLITTING} | settings
+    recipe = family.recipe_type.from_settings(settings)
+    if label and not source.label_column:
         raise InvalidInputError(
-            f"--concepts-from: {path} holds a {stored.family}; expected a cbm's checkpoint"
+            f"label: got {quoted(label)}, but {data} has no columns; leave it out"
         )
-    model = _rebuild(stored)
-    load_weights(path, model)
-    return stored, model
-
-
-def _has_same_splits(dataset: Dataset, stored: Checkpoint) -> bool:
-    assert stored.vocabulary is not None
-    return (
-        dataset.classes == stored.classes
-        and dataset.with_concepts(stored.vocabulary).sha256() == stored.data_sha256
+    if not label:
+        require_unclaimed_label(source, getattr(recipe, "concepts", ()))
+    by_class = Path(class_concepts) if class_concepts else None
+    model, dataset = prepare(family, recipe, source, by_class, lender)
+    if lent and not has_same_splits(dataset, lent):
+        progress.warn(
+            "This is not the cbm's own data in its own splits. If the cbm learned from examples "
+            "that are held out here, the accuracy will look better than it is."
+        )
+    run = Checkpoint(
+        name=name,
+        family=model.name,
+        recipe=recipe.model_dump(mode="json"),
+        input=dataset.spec,
+        classes=dataset.classes,
+        label_column=source.label_column,
+        data=str(data).encode(errors="replace").decode(),
+        hints=hints,
+        data_sha256=dataset.sha256(),
+        examples=model.task.examples,
+        vocabulary=model.task.vocabulary,
+        concept_model=lent,
     )
+    return model, dataset, run
 
 
-def _find_family(family: str | type[Family]) -> type[Family]:
-    if not isinstance(family, str):
-        return family
-    if family not in FAMILIES:
-        raise InvalidInputError(f"family: got {quoted(family)}; expected one of {listed(FAMILIES)}")
-    return FAMILIES[family]
+def _fit(
+    model: Family,
+    dataset: Dataset,
+    run: Checkpoint,
+    ranks: Ranks,
+    journal: Journal,
+    baseline: Journal | None = None,
+) -> tuple[Feed, Checkpoint]:
+    is_gpu = model.device.type == "cuda" and torch.cuda.is_available()
+    where = torch.cuda.get_device_name(model.device) if is_gpu else "the CPU"
+    progress.say(
+        f"Training on {where}" + (f", in {ranks.count} processes." if ranks.count > 1 else ".")
+    )
+    # First, so that nothing stands between a trained model and its checkpoint.
+    black_box = baseline_metrics(model, dataset, ranks, baseline) if baseline else {}
+    model.load_pretrained()
+    feed = Feed(model, dataset, model.recipe, ranks)
+    curves = fit(model, feed, journal)
+    feed.ranks = ALONE
+    return feed, run.model_copy(update={"baseline": black_box, "curves": tuple(curves)})
+
+
+def _publish(
+    model: Family,
+    feed: Feed,
+    run: Checkpoint,
+    journals: list[Journal],
+    checkpoints: Path,
+    out: Path,
+    exemplars: bool,
+) -> Path:
+    """The journals stay until the end, so that --resume also mends an interrupted export."""
+    progress.say(f"Saved {(checkpoint := write_checkpoint(checkpoints, run, model))}")
+    try:
+        require_learning(model, feed, checkpoint)
+        bundle = export_bundle(model, feed, out / run.name, run, exemplars)
+    except Exception:
+        _discard(journals)  # the checkpoint has it all
+        raise
+    _discard(journals)
+    return bundle
+
+
+def _discard(journals: list[Journal]) -> None:
+    for journal in journals:
+        journal.discard()
 
 
 def _name_after(data: Path) -> str:
-    stem = (
-        data.parent.name
-        if data.name == "labels.csv"
-        else data.stem
-        if data.is_file()
-        else data.name
-    )
+    stem = data.stem if data.is_file() else data.name
+    stem = data.parent.name if data.is_file() and stem == "labels" else stem
     return re.sub(r"[^A-Za-z0-9._-]+", "-", stem).strip("._-")[:64] or "model"
 
 
@@ -201,12 +248,14 @@ def _checked_name(name: str) -> str:
     return name
 
 
-def _require_writable(folder: Path) -> None:
+def _require_writable(*folders: Path) -> None:
     """Better to find out before training than after it."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise InvalidInputError(
-            f"can't write to {folder}: {error.strerror}; choose another with --out or --checkpoints"
-        ) from error
+    for folder in folders:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise InvalidInputError(
+                f"can't write to {folder}: {error.strerror}; "
+                "choose another with --out or --checkpoints"
+            ) from error

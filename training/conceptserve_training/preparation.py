@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from conceptserve.bundle.manifest import ImageSpec, InputSpec, TableSpec
+from conceptserve.bundle.manifest import InputSpec
 from conceptserve.errors import InvalidInputError, listed
 from conceptserve.inputs.rows import canonical
 from conceptserve_training import progress
@@ -17,10 +17,12 @@ from conceptserve_training.data.concepts import (
     match_columns,
     matches,
 )
+from conceptserve_training.data.copies import check_for_copies
 from conceptserve_training.data.examples import Example, Source
 from conceptserve_training.data.layouts.table import LABEL_COLUMNS
 from conceptserve_training.data.profiling import find_classes, profile_images, profile_table
 from conceptserve_training.data.splits import Dataset, encode_splits, split_examples
+from conceptserve_training.data.summary import summarise
 from conceptserve_training.families import FAMILIES
 from conceptserve_training.family import Family, Task
 from conceptserve_training.recipe import Recipe
@@ -81,7 +83,11 @@ def prepare(
     torch.manual_seed(recipe.seed)
     model = family(task, recipe)
     dataset = encode_splits(splits, task.spec, task.classes, task.vocabulary)
-    _describe(task, source, dataset)
+    summarise(dataset, source.label_column)
+    if task.vocabulary:
+        _describe_concepts(task.vocabulary, dataset)
+    if source.kind == "image":
+        check_for_copies(dataset)
     return model, dataset
 
 
@@ -100,6 +106,8 @@ def _define_task(
     elif family.needs_concept_labels:
         vocabulary = concepts_by_example(train, wanted)
 
+    if recipe.without and source.kind != "table":
+        raise InvalidInputError("without: got columns, but images are the only input; leave it out")
     spec: InputSpec
     if concept_model:
         spec = concept_model.task.spec
@@ -110,7 +118,9 @@ def _define_task(
     elif source.kind == "table":
         # Concepts are predicted from the other columns, so a caller needn't know them.
         labels = wanted if vocabulary and not vocabulary.by_class else ()
-        spec = profile_table(train, without=match_columns(labels, list(train[0].cells or ())))
+        names = list(train[0].cells or ())
+        without = match_columns(labels, names) + match_columns(recipe.without, names, "without")
+        spec = profile_table(train, without)
     else:
         spec = recipe.image_spec(profile_images(train))
     return Task(
@@ -122,24 +132,8 @@ def _define_task(
     )
 
 
-def _describe(task: Task, source: Source, dataset: Dataset) -> None:
-    spec = dataset.spec
-    if isinstance(spec, TableSpec):
-        categorical = [column.name for column in spec.columns if column.categories]
-        inputs = f"{len(spec.columns) - len(categorical)} numeric columns"
-        inputs += f" and the categorical {listed(categorical)}" if categorical else ""
-    else:
-        inputs = (
-            f"{'grey' if spec.channels == 1 else 'colour'} images at {spec.width} × {spec.height}"
-        )
-    counts = ", ".join(f"{len(split)} {name}" for name, split in dataset.splits.items())
-    column = f" in the column {source.label_column!r}" if source.label_column else ""
-    progress.say(f"Examples: {counts}; {inputs}.")
-    progress.say(f"{len(dataset.classes)} classes{column}: {listed(dataset.classes)}.")
-    if task.vocabulary:
-        names = [concept.name for concept in task.vocabulary.concepts]
-        missing = (dataset.splits["train"].concepts == MISSING).mean()
-        gaps = f" {missing:.0%} of their training labels are missing." if missing else ""
-        progress.say(f"{len(names)} concepts: {listed(names)}.{gaps}")
-    if isinstance(spec, ImageSpec) and (brightest := dataset.splits["train"].inputs.max()) < 32:
-        progress.say(f"The images are nearly black, at most {brightest} of 255. Rescale them?")
+def _describe_concepts(vocabulary: Vocabulary, dataset: Dataset) -> None:
+    names = [concept.name for concept in vocabulary.concepts]
+    missing = (dataset.splits["train"].concepts == MISSING).mean()
+    gaps = f" {missing:.0%} of their training labels are missing." if missing else ""
+    progress.say(f"{len(names)} concepts: {listed(names)}.{gaps}")

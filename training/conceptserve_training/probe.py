@@ -17,11 +17,18 @@ _MAX_LOGITS = 5_000_000  # examples × classes; beyond it the probe would outlas
 def probe_accuracy(model: Family, feed: Feed) -> dict[Split, float]:
     """Logistic regression, with its penalty chosen on the validation set. By held-out split."""
     splits = feed.dataset.splits
-    if len(splits["train"]) * len(feed.dataset.classes) > _MAX_LOGITS:
+    rows = {name: feed.sample(name) for name in splits}
+    if len(rows["train"]) * len(feed.dataset.classes) > _MAX_LOGITS:
         return {}
-    features = {name: feed.collect(name, model.probe_features).cpu().numpy() for name in splits}
+    features = {
+        name: feed.collect(name, model.probe_features, indices=rows[name]).cpu().numpy()
+        for name in splits
+    }
     scaler = StandardScaler().fit(features["train"])
-    data = {name: (scaler.transform(features[name]), splits[name].labels) for name in splits}
+    data = {
+        name: (scaler.transform(features[name]), splits[name].labels[rows[name].numpy()])
+        for name in splits
+    }
     with (
         progress.bar("linear probe"),
         warnings.catch_warnings(action="ignore", category=ConvergenceWarning),

@@ -25,6 +25,19 @@ def say(text: str) -> None:
     _console.print(text, soft_wrap=True)
 
 
+def warn(text: str) -> None:
+    _console.print(f"Warning: {text}", style="yellow", soft_wrap=True)
+
+
+@contextmanager
+def hushed(quiet: bool) -> Iterator[None]:
+    before, _console.quiet = _console.quiet, quiet
+    try:
+        yield
+    finally:
+        _console.quiet = before
+
+
 class Bar:
     def __init__(self, title: str, total: int | None) -> None:
         self.task = _progress.add_task(title, total=total, note="")
@@ -50,15 +63,19 @@ class Bar:
 
 
 @contextmanager
-def bar(title: str, total: int | None = None) -> Iterator[Bar]:
-    """A live bar in a terminal. When it ends, it leaves one line with its time and last note."""
+def bar(title: str, total: int | None = None, quiet_under: float = 0) -> Iterator[Bar]:
+    """A live bar in a terminal. When it ends, it leaves one line with its time and last note.
+
+    It leaves none if it took fewer seconds than `quiet_under`.
+    """
     outermost = not _progress.tasks
     if outermost and not _progress.disable:
         _progress.start()
     current = Bar(title, total)
     try:
         yield current
-        current.log()
+        if current.elapsed() >= quiet_under:
+            current.log()
     finally:
         _progress.remove_task(current.task)
         if outermost and not _progress.disable:

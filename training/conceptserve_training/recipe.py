@@ -1,5 +1,6 @@
 """Training settings. Each family adds its own to these, and all have defaults."""
 
+import difflib
 import math
 import tomllib
 from collections.abc import Mapping
@@ -23,6 +24,7 @@ class Recipe(BaseModel):
     seed: int = Field(default=0, ge=0, lt=2**32)
     val_fraction: float = Field(default=0.15, gt=0, lt=0.5)
     test_fraction: float = Field(default=0.15, ge=0, lt=0.5)
+    without: tuple[str, ...] = ()  # columns
     image_size: int | None = Field(default=None, ge=8)
     augmentation: Augmentation = "auto"
     cached_views: int = Field(default=1, ge=0)
@@ -42,9 +44,14 @@ class Recipe(BaseModel):
             first = error.errors()[0]
             key = str(first["loc"][0])
             if first["type"] == "extra_forbidden":
+                near = difflib.get_close_matches(key.casefold(), cls.model_fields, n=1)
                 raise InvalidInputError(
                     f"got the setting {quoted(key)}; "
-                    f"expected one of this family's: {listed(cls.model_fields, key, limit=4)}"
+                    + (
+                        f"did you mean {near[0]!r}?"
+                        if near
+                        else f"expected one of this family's: {listed(cls.model_fields, limit=30)}"
+                    )
                 ) from None
             expected = first["msg"].replace("Input should be", "expected")
             raise InvalidInputError(f"{key}: got {quoted(first['input'])}; {expected}") from None

@@ -29,7 +29,7 @@ class Survey:
             name: np.sort(random.permutation(len(split))[:_SURVEYED])
             for name, split in feed.dataset.splits.items()
         }
-        self.novelty = Novelty(model.scaling)
+        self.novelty = Novelty(model.scaling).to(model.device)
         kept = [(e.activations, self.novelty.features(raw, e)) for raw, e in self._each("train")]
         activations, features = map(torch.cat, zip(*kept, strict=True))
         self.novelty.fit(features, feed.labels("train")[self._rows["train"]])
@@ -65,8 +65,9 @@ class Survey:
         spec = self._feed.dataset.spec
         if not isinstance(spec, TableSpec):
             return spec
-        columns, cells = [], self._feed.dataset.splits["train"].inputs.T
-        for column, values in zip(spec.columns, map(np.unique, cells), strict=True):
+        columns, inputs = [], self._feed.dataset.splits["train"].inputs
+        for index, column in enumerate(spec.columns):
+            values = np.unique(inputs[:, index])
             values = values[values != np.float32(column.mean)]  # which stands for a missing one
             picks = np.unique(np.linspace(0, len(values) - 1, _SEEN_VALUES).round().astype(int))
             is_numeric = len(values) and not column.categories
@@ -92,7 +93,7 @@ class Survey:
         return describe_named_concepts(vocabulary, concepts, labelled("train"), labelled("val"))
 
     def _each(self, name: Split) -> Iterator[tuple[Tensor, Evidence]]:
-        inputs, device = self._feed.dataset.splits[name].inputs, self._model.temperature.device
+        inputs, device = self._feed.dataset.splits[name].inputs, self._model.device
         for rows in torch.from_numpy(self._rows[name]).split(32):
             raw = torch.from_numpy(inputs[rows.numpy()]).to(device)
             yield raw, self._model.evidence(self._feed.take(name, rows))

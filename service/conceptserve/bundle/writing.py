@@ -1,6 +1,7 @@
 """Writing a bundle aside and renaming it into place, so that no reader sees half of one."""
 
 import shutil
+import time
 import uuid
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -49,10 +50,23 @@ class Draft:
                     raise
 
 
+def draft_path(folder: Path) -> Path:
+    return folder / f".draft-{uuid.uuid4().hex}"
+
+
+def remove_abandoned(folder: Path) -> None:
+    """Drafts that a killed process left more than a day ago."""
+    for path in folder.glob(".draft-*"):
+        with suppress(OSError):
+            if time.time() - path.stat().st_mtime > 86_400:
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
 @contextmanager
 def draft_bundle(model: Path) -> Iterator[Draft]:
     """A draft under a model's folder. Unless it is published, nothing of it remains."""
-    path = model / f".draft-{uuid.uuid4().hex}"
+    remove_abandoned(model)
+    path = draft_path(model)
     path.mkdir(parents=True)
     try:
         yield Draft(path)

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from conceptserve.cli.evaluate import SplitName
+from conceptserve.cli.table_options import Columns, DecimalMark, hints_from
 from conceptserve.cli.training import AsJson, BundlePath, Data, needing_the_train_extra
 from conceptserve.errors import ConceptServeError
 
@@ -27,6 +28,8 @@ def audit(
     effort: Annotated[
         float, typer.Option(min=0.01, max=1000, help="Multiplies the examples in the slow checks.")
     ] = 1,
+    columns: Columns = None,
+    decimal: DecimalMark = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure how far a model's concepts can be trusted, and write a model card.
@@ -40,7 +43,7 @@ def audit(
         from conceptserve_training.audit import auditing
         from conceptserve_training.audit.requirements import parse
     wanted = [parse(text) for text in require or ()]
-    card = auditing.audit(bundle, data, split, out, effort, wanted)
+    card = auditing.audit(bundle, data, split, out, effort, wanted, hints_from(columns, decimal))
     report = card.report
     if as_json:
         typer.echo(card.json.read_text("utf-8"), nl=False)

@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 
 import typer
 
-from conceptserve.cli.training import AsJson, BundlePath, Data
+from conceptserve.cli.table_options import Columns, DecimalMark, hints_from
+from conceptserve.cli.training import AsJson, BundlePath, Data, Device
 from conceptserve.errors import InvalidInputError
-from conceptserve.runtime.devices import DeviceChoice
 
 SplitName = Annotated[
     Literal["train", "val", "test", "all"] | None,
@@ -27,7 +27,9 @@ def evaluate(
     shots: Annotated[
         int | None, typer.Option(min=1, help="With --ways: examples of each class. [default: 1]")
     ] = None,
-    device: Annotated[DeviceChoice, typer.Option(help="Where to run the model.")] = "auto",
+    columns: Columns = None,
+    decimal: DecimalMark = None,
+    device: Device = "auto",
     as_json: AsJson = False,
 ) -> None:
     """Measure a bundle's ONNX file on labelled data.
@@ -39,12 +41,13 @@ def evaluate(
     """
     from conceptserve_training import evaluation
 
+    hints = hints_from(columns, decimal)
     if ways:
-        result = evaluation.evaluate_few_shot(bundle, data, split, device, ways, shots or 1)
+        result = evaluation.evaluate_few_shot(bundle, data, split, device, ways, shots or 1, hints)
     elif shots:
         raise InvalidInputError("--shots: expected --ways with it")
     else:
-        result = evaluation.evaluate(bundle, data, split, device)
+        result = evaluation.evaluate(bundle, data, split, device, hints)
     scores = result.scores
     if as_json:
         header = {"model": result.model, "version": result.version, "split": result.split}

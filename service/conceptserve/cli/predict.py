@@ -1,32 +1,37 @@
 """conceptserve predict"""
 
-import dataclasses
-import json
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
-from itertools import islice
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import Console
 
 from conceptserve.cli import remote
-from conceptserve.cli.arguments import holds_rows, read_inputs, read_interventions
+from conceptserve.cli.assignments import read_interventions
 from conceptserve.cli.bars import show_prediction
-from conceptserve.errors import ConceptServeError, InvalidInputError, quoted
+from conceptserve.cli.scores import Score, error_message, json_line, writing_scores
+from conceptserve.cli.table_options import Columns, DecimalMark, hints_from, names_in
+from conceptserve.errors import ConceptServeError, InvalidInputError, LimitError, quoted
+from conceptserve.inputs.rows import canonical
 from conceptserve.local import load
 from conceptserve.results import Concept, Prediction
 from conceptserve.wire import Input, Options, Outcome
 
-_ROWS_PER_CALL = 256
+if TYPE_CHECKING:
+    from conceptserve.cli.input_files import Item
+
+_ROWS_PER_CALL, _IMAGES_PER_CALL = 256, 8
 
 
 def predict(
     model: Annotated[str, typer.Argument(help="A served model's name, or a bundle's path.")],
     inputs: Annotated[
-        list[str], typer.Argument(help="Image files, CSV or JSON files of rows, or a JSON row.")
+        list[str],
+        typer.Argument(help="Images, tables, JSON files, folders of them, or a JSON row."),
     ],
     server: remote.Server = None,
     version: Annotated[
@@ -53,6 +58,14 @@ def predict(
         Path | None, typer.Option(help='Save a "this looks like that" picture of one image.')
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="One JSON object a line.")] = False,
+    out: Annotated[
+        Path | None, typer.Option(help="Write the answers to this .csv or .jsonl file.")
+    ] = None,
+    keep: Annotated[
+        str | None, typer.Option(metavar="A,B", help="Copy these columns to --out or --json.")
+    ] = None,
+    columns: Columns = None,
+    decimal: DecimalMark = None,
     token_file: remote.TokenFile = None,
     tls: remote.UseTls = False,
     tls_ca: remote.TlsCa = None,
@@ -66,10 +79,15 @@ def predict(
       conceptserve predict flowers tulip.jpg --picture why.png
       conceptserve predict exported/penguins rows.csv --against Gentoo --counterfactual
       conceptserve predict cells smear.jpg --set nucleus=round --suggestions 3
+      conceptserve predict loans applicants.xlsx --keep id --out scores.csv
     """
+    from conceptserve.cli.input_files import InputReader, holds_rows
+
+    if out and os.path.realpath(out) in map(os.path.realpath, inputs):
+        raise InvalidInputError(f"--out: {out} is an input; expected a new file's name")
     if picture and len(inputs) > 1:
         raise InvalidInputError(f"--picture: got {len(inputs)} inputs; expected one image")
-    if picture and holds_rows(inputs[0]):
+    if picture and (holds_rows(inputs[0]) or Path(inputs[0]).is_dir()):
         raise InvalidInputError(f"--picture: got {quoted(inputs[0])}; expected an image")
     options = Options(
         top_k=top_k,
@@ -77,9 +95,10 @@ def predict(
         against=against,
         suggestions=suggestions,
         counterfactual=counterfactual,
+        omit_similarity_maps=not (picture or as_json or (out and out.suffix.lower() == ".jsonl")),
     )
     console = Console(highlight=False, soft_wrap=True)
-    failed = False
+    count = failures = 0
     with ExitStack() as stack:
         predict_batch: Callable[..., list[Outcome]]
         get_concept: Callable[[int], Concept]
@@ -101,14 +120,30 @@ def predict(
         options["interventions"] = read_interventions(values or [], activations or [], info)
         predict_batch = partial(predict_batch, **options)
 
-        for argument in inputs:
-            for source, outcome in _outcomes(argument, predict_batch):
-                _report(console, source, outcome, as_json)
-                failed |= not isinstance(outcome, Prediction)
-                if picture and isinstance(outcome, Prediction):
-                    drawn = _with_runner_up(outcome, Path(argument), predict_batch)
-                    _save_picture(picture, Path(argument), drawn, get_concept)
-    raise typer.Exit(int(failed))
+        kept = names_in(keep)
+        reader = InputReader(hints_from(columns, decimal), info.columns, kept, without=out)
+        write = stack.enter_context(writing_scores(out, kept, options)) if out else None
+        items = (item for argument in inputs for item in reader.read(argument))
+        for score in _scores(items, kept, predict_batch):
+            source, outcome, count = score.source, score.outcome, count + 1
+            if write:
+                write(score)
+            if as_json:
+                typer.echo(json_line(score))
+            if isinstance(outcome, ConceptServeError):
+                typer.echo(f"error: {source}: {error_message(outcome)}", err=True)
+                failures += 1
+                continue
+            if not as_json and not write:
+                show_prediction(console, source, outcome)
+            if picture:
+                drawn = _with_runner_up(outcome, Path(source), predict_batch)
+                _save_picture(picture, Path(source), drawn, get_concept)
+        if out and failures == count:
+            raise InvalidInputError(f"no input could be scored, so {out} wasn't written")
+    if out:
+        typer.echo(f"Wrote {out}: {count - failures} scored, {failures} failed.", err=True)
+    raise typer.Exit(int(failures > 0))
 
 
 def _is_path(model: str) -> bool:
@@ -120,41 +155,38 @@ def _is_path(model: str) -> bool:
     return Path(model).name != model or any((f / MANIFEST_FILE).is_file() for f in folders)
 
 
-def _outcomes(
-    argument: str, predict_batch: Callable[[list[Input]], list[Outcome]]
-) -> Iterator[tuple[str, Outcome]]:
-    pending = read_inputs(argument)
-    while True:
-        batch: list[tuple[str, Input]] = []
-        unreadable = None
+def _scores(
+    items: Iterable["Item"], keep: Sequence[str], predict_batch: Callable[..., list[Outcome]]
+) -> Iterator[Score]:
+    wanted = {canonical(name): name for name in keep}
+    for batch in _batches(items):
+        values = [item.value for item in batch if not isinstance(item.value, Exception)]
         try:
-            for item in islice(pending, _ROWS_PER_CALL):
-                batch.append(item)  # noqa: PERF402 (the rows before an error are still answered)
-        except InvalidInputError as error:
-            unreadable = error
-        if batch:
-            sources, values = zip(*batch, strict=True)
-            yield from zip(sources, predict_batch(list(values)), strict=True)
-        if unreadable:
-            yield argument, unreadable
-        if len(batch) < _ROWS_PER_CALL:
-            return
+            outcomes = iter(predict_batch(values) if values else ())
+        except LimitError:  # one input may be too large, or the replies together
+            outcomes = (_alone(value, predict_batch) for value in values)
+        for source, value in batch:
+            cells = value.items() if wanted and isinstance(value, dict) else ()
+            kept = {wanted[key]: cell for name, cell in cells if (key := canonical(name)) in wanted}
+            yield Score(source, kept, value if isinstance(value, Exception) else next(outcomes))
 
 
-def _report(console: Console, source: str, outcome: Outcome, as_json: bool) -> None:
-    if isinstance(outcome, ConceptServeError):
-        # Which batch an input happened to travel in means nothing here; `source` names it.
-        message = str(outcome)
-        if message.startswith("inputs["):
-            message = message.partition(": ")[2]
-        typer.echo(f"error: {source}: {message}", err=True)
-        if as_json:
-            error = {"code": outcome.code.name, "message": message}
-            typer.echo(json.dumps({"input": source, "error": error}))
-    elif as_json:
-        typer.echo(json.dumps({"input": source} | dataclasses.asdict(outcome)))
-    else:
-        show_prediction(console, source, outcome)
+def _batches(items: Iterable["Item"]) -> Iterator[list["Item"]]:
+    batch, shares = [], 0.0
+    for item in items:
+        batch.append(item)
+        shares += 1 / (_IMAGES_PER_CALL if isinstance(item.value, Path) else _ROWS_PER_CALL)
+        if shares >= 1:
+            yield batch
+            batch, shares = [], 0.0
+    yield batch
+
+
+def _alone(value: Input, predict_batch: Callable[..., list[Outcome]]) -> Outcome:
+    try:
+        return predict_batch([value])[0]
+    except LimitError as error:
+        return error
 
 
 def _with_runner_up(

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from conceptserve.cli.table_options import Columns, DecimalMark, hints_from
 from conceptserve.cli.training import AsJson, BundlePath, Data, needing_the_train_extra
 from conceptserve.errors import InvalidInputError
 
@@ -68,6 +69,8 @@ def disable(
     bundle: BundlePath,
     data: Data,
     concepts: Annotated[list[str], typer.Argument(help="Names or ids, or a group's name.")],
+    columns: Columns = None,
+    decimal: DecimalMark = None,
     out: Out = None,
     as_json: AsJson = False,
 ) -> None:
@@ -79,7 +82,7 @@ def disable(
     """
     with needing_the_train_extra():
         from conceptserve_training import disabling
-    result = disabling.disable(bundle, data, concepts, out)
+    result = disabling.disable(bundle, data, concepts, out, hints_from(columns, decimal))
     if as_json:
         typer.echo(json.dumps(dataclasses.asdict(result), default=str))
         return

@@ -1,6 +1,6 @@
 """conceptserve train and export"""
 
-import json
+import os
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +9,10 @@ from typing import Annotated
 
 import typer
 
+from conceptserve.cli.new_bundle import report_bundle
+from conceptserve.cli.table_options import Columns, DecimalMark, names_in
 from conceptserve.errors import ConceptServeError, InvalidInputError, quoted
+from conceptserve.runtime.devices import DeviceChoice
 
 Name = Annotated[str | None, typer.Option(help="The model's name; by default, after the data.")]
 Out = Annotated[Path, typer.Option(help="The bundle goes to OUT/NAME/VERSION.")]
@@ -17,21 +20,9 @@ Exemplars = Annotated[bool, typer.Option(help="Show concepts by training example
 AsJson = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
 BundlePath = Annotated[Path, typer.Argument(help="A bundle, or a model's folder.")]
 Data = Annotated[
-    Path, typer.Argument(help="A CSV table, a CSV of image paths, class folders, or IDX files.")
+    Path, typer.Argument(help="A table, a table of image paths, class folders, or IDX files.")
 ]
-
-_RIVALS = {
-    "baseline_accuracy": "a black box",
-    "probe_accuracy": "a linear probe on the same features",
-}
-_ROUTINE = {
-    *_RIVALS,
-    "accuracy",
-    "calibration_error",
-    "onnx_logit_difference",
-    "temperature",
-    "unfamiliar_share",
-}
+Device = Annotated[DeviceChoice, typer.Option(help="Where to run the model.")]
 
 
 def train(
@@ -47,6 +38,11 @@ def train(
     label: Annotated[
         str | None,
         typer.Option(help="The label's column; by default label, class, target, or the last."),
+    ] = None,
+    columns: Columns = None,
+    decimal: DecimalMark = None,
+    without: Annotated[
+        str | None, typer.Option(metavar="A,B", help="Columns that are no input, such as ids.")
     ] = None,
     concepts: Annotated[
         str | None,
@@ -76,6 +72,10 @@ def train(
         bool,
         typer.Option("--baseline", help="Also train a black box on the same backbone and split."),
     ] = False,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on with this run, if it was interrupted.")
+    ] = False,
+    device: Device = "auto",
     out: Out = Path("exported"),
     checkpoints: Annotated[Path, typer.Option(help="Where the checkpoint goes.")] = Path(
         "checkpoints"
@@ -94,6 +94,8 @@ def train(
     settings = dict(map(_parse_assignment, assignments or []))
     if concepts is not None:
         settings["concepts"] = concepts.split(",")
+    if without is not None:
+        settings["without"] = without.split(",")
     if backbone is not None:
         settings["backbone"] = backbone
     with needing_the_train_extra():
@@ -103,6 +105,10 @@ def train(
         data,
         name=name,
         label=label,
+        columns=names_in(columns),
+        decimal=decimal,
+        resume=resume,
+        device=device,
         class_concepts=class_concepts,
         concepts_from=concepts_from,
         recipe=recipe,
@@ -112,7 +118,8 @@ def train(
         checkpoints=checkpoints,
         exemplars=exemplars,
     )
-    _report(bundle, as_json)
+    if os.environ.get("RANK", "0") == "0":  # under torchrun, the one that wrote it
+        report_bundle(bundle, as_json)
 
 
 def export(
@@ -121,6 +128,7 @@ def export(
     name: Name = None,
     out: Out = Path("exported"),
     exemplars: Exemplars = True,
+    device: Device = "auto",
     as_json: AsJson = False,
 ) -> None:
     """Export a checkpoint again, as the model's next version.
@@ -131,9 +139,10 @@ def export(
     """
     with needing_the_train_extra():
         from conceptserve_training import pipeline
-    _report(
-        pipeline.export(checkpoint, data=data, name=name, out=out, exemplars=exemplars), as_json
+    bundle = pipeline.export(
+        checkpoint, data=data, name=name, out=out, exemplars=exemplars, device=device
     )
+    report_bundle(bundle, as_json)
 
 
 def _parse_assignment(assignment: str) -> tuple[str, object]:
@@ -155,32 +164,3 @@ def needing_the_train_extra() -> Iterator[None]:
             f"this command needs {error.name}, which isn't installed; "
             "in the checkout, run `make install` or `pip install '.[train]'`"
         ) from error
-
-
-def _report(path: Path, as_json: bool) -> None:
-    from conceptserve.bundle.reading import open_bundle
-
-    bundle = open_bundle(path)
-    manifest, metrics = bundle.manifest, bundle.manifest.metrics
-    if as_json:
-        header = {"bundle": str(path), "model": bundle.name, "version": bundle.version}
-        typer.echo(json.dumps(header | {"concepts": len(manifest.concepts), "metrics": metrics}))
-        return
-    typer.echo(f"\nWrote {path}, with {len(manifest.concepts)} concepts. From the ONNX file:")
-    for split, count in manifest.provenance.examples.items():
-        if f"{split}_accuracy" in metrics:
-            rivals = "; ".join(
-                f"{words}: {metrics[f'{split}_{key}']:.2%}"
-                for key, words in _RIVALS.items()
-                if f"{split}_{key}" in metrics
-            )
-            typer.echo(
-                f"  {split:<4} accuracy {metrics[f'{split}_accuracy']:.2%} on {count} examples"
-                + (f" ({rivals})" if rivals else "")
-            )
-    for key, value in metrics.items():
-        bare = key.removeprefix("val_").removeprefix("test_")
-        has_test_twin = key.startswith("val_") and f"test_{bare}" in metrics
-        if not ("/" in key or has_test_twin or bare in _ROUTINE):
-            typer.echo(f"  {key.replace('_', ' ')}: {value:.3g}")
-    typer.echo(f"Serve it with:  conceptserve serve {path.parents[1]}")

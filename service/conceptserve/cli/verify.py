@@ -8,7 +8,6 @@ from typing import Annotated
 
 import typer
 
-from conceptserve.cli.arguments import read_inputs
 from conceptserve.errors import InvalidInputError, listed
 from conceptserve.wire import Input
 
@@ -68,10 +67,14 @@ def verify(
 
 
 def _each_input(paths: list[Path]) -> Iterator[Input]:
+    from conceptserve.cli.input_files import InputReader
+    from conceptserve.inputs.files import files_under
+
+    reader = InputReader()
     for path in paths:
-        for file in sorted(path.rglob("[!.]*")) if path.is_dir() else [path]:
-            try:
-                yield from (value for _, value in read_inputs(str(file)))
-            except InvalidInputError as error:
-                if file == path:
-                    raise InvalidInputError(f"--inputs: {path}: {error}") from error
+        for file in files_under(path) if path.is_dir() else [path]:  # uploads may have no suffix
+            for source, value in reader.read(str(file)):
+                if not isinstance(value, InvalidInputError):
+                    yield value
+                elif source == str(path):
+                    raise InvalidInputError(f"--inputs: {path}: {value}")

@@ -2,22 +2,23 @@
 
 import io
 import threading
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from conceptserve.bundle.manifest import ImageSpec
 from conceptserve.errors import InvalidInputError
+from conceptserve.inputs.colours import as_shown
 
 MAX_PIXELS = 80_000_000
 # Pillow knows dozens more, some of which run other programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
 SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff"}
-    | {".ppm", ".pgm", ".pbm", ".pnm"}
+    | {".ppm", ".pgm", ".pbm", ".pnm", ".heic", ".heif", ".hif", ".jpe"}
 )
-_EXPECTED = "expected a JPEG, PNG, WebP, AVIF, GIF, BMP, TIFF or PNM file"
+_EXPECTED = "expected a JPEG, PNG, WebP, AVIF, HEIC, GIF, BMP, TIFF or PNM file"
 # A small file can unpack to a gigabyte, so only a few large images are unpacked at once.
 _LARGE_PIXELS = 16_000_000
 _large_decodes = threading.BoundedSemaphore(2)
@@ -50,7 +51,7 @@ def open_upright(data: bytes, at_least: int) -> tuple[Image.Image, tuple[int, in
     A large JPEG is decoded at reduced scale, with both sides still `at_least` pixels long.
     """
     try:
-        with Image.open(io.BytesIO(data), formats=FORMATS) as image, ExitStack() as turn:
+        with Image.open(io.BytesIO(data), formats=_formats(data)) as image, ExitStack() as turn:
             width, height = image.size
             if width * height > MAX_PIXELS:
                 raise Image.DecompressionBombError
@@ -59,11 +60,13 @@ def open_upright(data: bytes, at_least: int) -> tuple[Image.Image, tuple[int, in
                     "got floating-point or signed pixels, which have no set white level; "
                     "expected 8 or 16 unsigned bits a channel"
                 )
-            reduced = image.draft(None, (at_least, at_least)) is not None
+            # Of a HEIC file that would give its thumbnail, which an editor may have left stale.
+            reduced = image.format != "HEIF" and image.draft(None, (at_least, at_least))
             if image.width * image.height > _LARGE_PIXELS:
                 turn.enter_context(_large_decodes)
+            png_depth = data[24] if image.format == "PNG" else 8
             turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-            upright = _as_shown(ImageOps.exif_transpose(image))
+            upright = as_shown(ImageOps.exif_transpose(image), png_depth)
     except InvalidInputError:
         raise
     except UnidentifiedImageError:
@@ -82,21 +85,15 @@ def open_upright(data: bytes, at_least: int) -> tuple[Image.Image, tuple[int, in
     return upright, (height, width) if turned else (width, height)
 
 
-def _as_shown(image: Image.Image) -> Image.Image:
-    profile = image.info.get("icc_profile")
-    if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    if image.has_transparency_data:  # dropping alpha would expose hidden colour
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
-    if image.mode not in ("L", "RGB", "CMYK"):
-        image = image.convert("L" if image.mode == "1" else "RGB")
-    if profile and image.mode != "L":
-        with suppress(ImageCms.PyCMSError):  # viewers ignore a broken profile too
-            srgb = ImageCms.createProfile("sRGB")
-            converted = ImageCms.profileToProfile(
-                image, io.BytesIO(profile), srgb, outputMode="RGB"
-            )
-            image = converted or image
-    image.info.clear()  # exemplars are saved from this image, and must not carry its metadata
-    return image.convert("RGB") if image.mode == "CMYK" else image
+def _formats(data: bytes) -> tuple[str, ...]:
+    """HEIC's decoder is loaded by the first such file, so a server that sees none runs without."""
+    if data[4:8] != b"ftyp" or data[8:12] in (b"avif", b"avis"):
+        return FORMATS
+    try:
+        import pillow_heif
+    except ModuleNotFoundError:
+        raise InvalidInputError(
+            "got a HEIC file, which can't be read without pillow-heif; convert it to JPEG"
+        ) from None
+    Image.register_open("HEIF", pillow_heif.HeifImageFile)
+    return (*FORMATS, "HEIF")

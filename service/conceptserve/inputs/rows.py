@@ -14,7 +14,11 @@ NO_OR_YES = {
     **dict.fromkeys(["0", "no", "n", "false", "absent"], 0),
     **dict.fromkeys(["1", "yes", "y", "true", "present"], 1),
 }
-_MISSING = frozenset({"", "?", "na", "n/a", "#n/a", "<na>", "nan", "null"})
+_MISSING = frozenset(
+    {"", "?", "na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "-nan", "nat", "null", "\\n"}
+)
+# Among categories these may mean something: a garage of "None", or the blood group "-".
+_NO_NUMBER = _MISSING | {"none", "nil", "missing", "unknown", "-", "--", "–", "—", ".", ".."}
 # Farther than this many standard deviations from the mean, float32 arithmetic may overflow.
 _MAX_DEVIATIONS = 1e12
 _MAX_FLOAT32 = float(np.finfo(np.float32).max)
@@ -22,7 +26,12 @@ _MAX_FLOAT32 = float(np.finfo(np.float32).max)
 
 def canonical(text: str) -> str:
     """The form in which column names, categories and labels are compared."""
-    return unicodedata.normalize("NFKC", text).strip().casefold()
+    return " ".join(unicodedata.normalize("NFKC", text).split()).casefold()
+
+
+def canonical_label(text: str) -> str:
+    """Some files end each line, and so its label, with a full stop."""
+    return canonical(text).removesuffix(".")
 
 
 def as_text(value: object) -> str:
@@ -34,6 +43,10 @@ def is_missing(value: object) -> bool:
     if isinstance(value, str):
         return canonical(value) in _MISSING
     return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def is_missing_number(value: object) -> bool:
+    return canonical(value) in _NO_NUMBER if isinstance(value, str) else is_missing(value)
 
 
 def parse_number(value: object) -> float | None:
@@ -70,7 +83,7 @@ class RowEncoder:
             values = self._match_loosely(row)
         features, warnings = [], {}
         for index, (column, value) in enumerate(zip(self._columns, values, strict=True)):
-            if is_missing(value):
+            if is_missing(value) if column.categories else is_missing_number(value):
                 features.append(NO_CATEGORY if column.categories else column.mean)
                 used = "no category" if column.categories else f"the mean, {column.mean:.4g}"
                 warnings[index] = f"{column.name!r} is missing; used {used}"

@@ -1,54 +1,172 @@
-"""Reading a delimited text file as rows by column name."""
+"""A table's file, however it was saved, as rows by column name. What is ambiguous is an error."""
 
-import csv
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
+from conceptserve.bundle.manifest import TableSpec
 from conceptserve.errors import InvalidInputError, listed
+from conceptserve.inputs import headers
+from conceptserve.inputs.delimited import DelimitedFile
+from conceptserve.inputs.notations import ColumnNotation, Decimal, rewritten
+from conceptserve.inputs.records import Record, RecordFile
 from conceptserve.inputs.rows import canonical
+from conceptserve.inputs.typed_tables import ParquetFile, Workbook
 
-SUFFIXES = frozenset({".csv", ".tsv", ".txt"})
+SUFFIXES = frozenset(
+    {".csv", ".tsv", ".tab", ".txt", ".dat", ".data", ".train", ".test"}
+    | {".xlsx", ".xlsm", ".xls", ".parquet", ".pq"}
+)
+
+_SAMPLE = 100  # records in which to find the header
+_CHUNK = 4096
 
 
-def read_rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
-    """Yields each row with its line number. The first line that isn't blank names the columns.
+@dataclass(frozen=True)
+class Hints:
+    """What a file may not say of itself."""
 
-    A column with no name, such as a data frame's index, is left out.
+    columns: tuple[str, ...] = ()  # if it has no header
+    decimal: Decimal | None = None
+
+
+NO_HINTS = Hints()
+
+
+class Table:
+    """Reads the file once to learn how it is written, and again for `rows`, in constant memory.
+
+    With a model's `spec`, the header is the record that has its columns, and only its numeric
+    columns are rewritten. A column with no name, such as a data frame's index, is left out.
     """
+
+    def __init__(self, path: Path, hints: Hints = NO_HINTS, spec: TableSpec | None = None) -> None:
+        self.path, self._file = path, _open(path)
+        self.notes = list(self._file.notes)
+        self._names, self._start = self._find_names(hints, spec)
+        self.columns = [name for name in self._names if name]
+        self._decimals = self._find_decimals(hints, spec)
+
+    def place(self, line: int) -> str:
+        return f"{self.path}, {self._file.unit} {line}"
+
+    def rows(self) -> Iterator[tuple[int, dict[str, str] | InvalidInputError]]:
+        """Each row with its number, or what is wrong with it."""
+        for line, cells, problem in self._records():
+            try:
+                yield line, self._row(cells, problem)
+            except InvalidInputError as error:
+                yield line, error
+
+    def good_rows(self) -> Iterator[tuple[int, dict[str, str]]]:
+        for line, row in self.rows():
+            if isinstance(row, InvalidInputError):
+                raise InvalidInputError(f"{self.place(line)}: {row}")
+            yield line, row
+
+    def _row(self, cells: list[str], problem: str) -> dict[str, str]:
+        if problem:
+            raise InvalidInputError(problem)
+        for index, decimal in self._decimals.items():
+            try:
+                cells[index] = rewritten(cells[index], decimal, self._file.usually_has_points)
+            except InvalidInputError as error:
+                raise InvalidInputError(f"{self._names[index]!r} {error}") from None
+        row = dict(zip(self._names, cells, strict=False))
+        row.pop("", None)
+        return row
+
+    def _records(self) -> Iterator[Record]:
+        names, width = self._names, len(self._names)
+        for record in islice(self._file.records(), self._start, None):
+            cells = record.cells
+            if not record.problem and (len(cells) < width or any(cells[width:])):
+                fix = "; put quotes around a cell that holds the delimiter" * (len(cells) > width)
+                yield record._replace(
+                    problem=f"got {len(cells)} values; expected {width}, for the columns "
+                    f"{listed(self.columns)}{fix}"
+                )
+            elif cells[:width] != names:  # joined files repeat their header
+                yield record
+
+    def _find_names(self, hints: Hints, spec: TableSpec | None) -> tuple[list[str], int]:
+        """The columns' names, and how many records stand above the first row."""
+        sample = list(islice(self._file.records(), _SAMPLE))
+        if not sample:
+            raise InvalidInputError(f"{self.path} is empty; expected a header, and then rows")
+        if sample[0].problem:
+            raise InvalidInputError(f"{self.place(sample[0].line)}: {sample[0].problem}")
+        if isinstance(self._file, ParquetFile):
+            names, where, titles, start = sample[0].cells, str(self.path), 0, 1
+        elif hints.columns:
+            names, where = [name.strip() for name in hints.columns], "--columns"
+            titles = start = headers.find_first_row(sample, names)
+        else:
+            expected = [column.name for column in spec.columns] if spec else []
+            titles = headers.find_header(sample, expected)
+            header, start = sample[titles], titles + 1
+            names, where = (
+                [" ".join(cell.split()) for cell in header.cells],
+                self.place(header.line),
+            )
+            is_known = set(map(canonical, expected)) & set(map(canonical, names))
+            if not is_known and headers.looks_like_data(header, sample[start:]):
+                raise InvalidInputError(
+                    f"{where}: got {listed(names, limit=4)}, which looks like data; expected the "
+                    f"columns' names. If it has none, give all {len(names)} with --columns A,B,…"
+                )
+        if titles:
+            self.notes.append(f"nothing up to {self._file.unit} {sample[titles - 1].line}")
+        counts = Counter(canonical(name) for name in names if name)
+        if repeated := [name for name, count in counts.items() if count > 1]:
+            raise InvalidInputError(
+                f"{where}: got {listed(repeated)} more than once; expected a different name for "
+                "each column. If the file has no header, give the names with --columns A,B,…"
+            )
+        while names and not names[-1] and not hints.columns:
+            names.pop()
+        for index in (index for index, name in enumerate(names) if not name):
+            if any(any(record.cells[index : index + 1]) for record in sample[start:]):
+                self.notes.append(f"not column {index + 1}, which has no name")
+        return names, start
+
+    def _find_decimals(self, hints: Hints, spec: TableSpec | None) -> dict[int, Decimal | None]:
+        """By each column that needs rewriting. One that doesn't show its own follows the others."""
+        columns = [ColumnNotation() for _ in self._names]
+        rows = (record.cells for record in self._records() if not record.problem)
+        while chunk := list(islice(rows, _CHUNK)):
+            for column, cells in zip(columns, zip(*chunk, strict=False), strict=False):
+                column.add(cells)
+        shown = {column.decimal for column in columns if column.is_numeric} - {None}
+        common = shown.pop() if len(shown) == 1 else None
+        wanted = spec and {canonical(c.name) for c in spec.columns if not c.categories}
+        decimals = {}
+        for index, (name, column) in enumerate(zip(self._names, columns, strict=True)):
+            decimal = hints.decimal or column.decimal or common
+            is_numeric = column.is_numeric if wanted is None else canonical(name) in wanted
+            if (
+                name
+                and is_numeric
+                and column.needs_rewriting(decimal, self._file.usually_has_points)
+            ):
+                decimals[index] = decimal
+        self.notes += ["decimal commas"] if "comma" in decimals.values() else []
+        return decimals
+
+
+def _open(path: Path) -> RecordFile:
+    """By what the file holds, whatever its name says."""
     try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            first = next((line for line in file if line.strip(" ,;\t\r\n")), "")
-            delimiter = max(",;\t", key=lambda d: len(next(csv.reader([first], delimiter=d))))
-            file.seek(0)
-            reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True)
-            header: list[str] = []
-            for cells in reader:
-                cells = [cell.strip() for cell in cells]
-                if not any(cells):
-                    continue
-                if not header:
-                    header = _checked_header(cells, path)
-                elif len(cells) < len(header) or any(cells[len(header) :]):
-                    raise InvalidInputError(
-                        f"{path}, line {reader.line_num}: got {len(cells)} values; expected "
-                        f"{len(header)}, for the columns {listed(header)} that the first line names"
-                    )
-                else:
-                    yield reader.line_num, {k: v for k, v in zip(header, cells, strict=False) if k}
-    except UnicodeDecodeError as error:
-        raise InvalidInputError(f"{path} is not UTF-8 text; save it as 'CSV UTF-8'") from error
-    except csv.Error as error:
-        raise InvalidInputError(f"{path} is not a valid CSV file: {error}") from error
-
-
-def _checked_header(cells: list[str], path: Path) -> list[str]:
-    counts = Counter(canonical(cell) for cell in cells if cell)
-    if repeated := [name for name, count in counts.items() if count > 1]:
+        with path.open("rb") as file:
+            start = file.read(4)
+    except OSError as error:
+        raise InvalidInputError(f"can't read {path}: {error.strerror}") from error
+    if start == b"\xd0\xcf\x11\xe0":
         raise InvalidInputError(
-            f"{path}: the first line has {listed(repeated)} more than once; "
-            "expected a header with a different name for each column"
+            f"{path} is an old or encrypted Excel file; save it as plain .xlsx, or as CSV"
         )
-    while not cells[-1]:
-        cells.pop()
-    return cells
+    if start == b"PK\x03\x04":
+        return Workbook(path)
+    return ParquetFile(path) if start == b"PAR1" else DelimitedFile(path)

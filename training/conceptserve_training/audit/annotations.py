@@ -11,6 +11,7 @@ import numpy as np
 from conceptserve.errors import InvalidInputError, quoted
 from conceptserve.inputs import tables
 from conceptserve.inputs.rows import canonical, is_missing, parse_number
+from conceptserve_training import progress
 from conceptserve_training.data.encoding import open_example
 from conceptserve_training.data.examples import Example
 
@@ -33,10 +34,14 @@ def read_annotations(data: Path, examples: Sequence[Example]) -> Annotations:
     boxes = np.array([_box(example) for example in examples])
     places = {e.content.resolve(): i for i, e in enumerate(examples) if isinstance(e.content, Path)}
     found: dict[str, dict[int, list[tuple[float, float]]]] = defaultdict(lambda: defaultdict(list))
+    stray = None
     for image, part, x, y in _listed_parts(folder) if places else ():
+        stray = stray or image
         if (index := places.get(image.resolve())) is not None:
             # A mirrored photo would swap them, so a left and a right wing are one part.
             found[re.sub(r"^(left|right)[ _]", "", canonical(part))][index].append((x, y))
+    if stray and not found:
+        progress.warn(f"None of the parts is of an audited image. The first is of {stray}.")
     if np.isnan(boxes).all() and not found:
         return Annotations(boxes, {})
 
@@ -60,7 +65,7 @@ def _box(example: Example) -> list[float]:
 
 def _listed_parts(folder: Path) -> Iterator[_Point]:
     if (file := folder / "parts.csv").is_file():
-        for line, row in tables.read_rows(file):
+        for line, row in tables.Table(file).good_rows():
             cells, where = {canonical(name): v for name, v in row.items()}, f"{file}, line {line}"
             if absent := [column for column in _PART_COLUMNS if column not in cells]:
                 raise InvalidInputError(

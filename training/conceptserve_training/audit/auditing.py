@@ -13,6 +13,7 @@ import numpy as np
 from conceptserve.bundle.manifest import LOGITS, NOVELTY
 from conceptserve.bundle.reading import Bundle, open_bundle
 from conceptserve.errors import InvalidInputError
+from conceptserve.inputs.tables import NO_HINTS, Hints
 from conceptserve_training import progress
 from conceptserve_training.audit import performance
 from conceptserve_training.audit.annotations import read_annotations
@@ -26,6 +27,7 @@ from conceptserve_training.audit.report import Report
 from conceptserve_training.audit.requirements import Requirement, check
 from conceptserve_training.audit.subject import Subject
 from conceptserve_training.audit.verdict import with_verdict
+from conceptserve_training.curves import read_curves
 from conceptserve_training.evaluation import read_split, score_logits
 
 
@@ -42,15 +44,16 @@ def audit(
     out: Path | None = None,
     effort: float = 1,
     requirements: Sequence[Requirement] = (),
+    hints: Hints = NO_HINTS,
 ) -> Card:
     opened = open_bundle(bundle)
-    split, examples = read_split(opened, data, split)
+    split, examples = read_split(opened, data, split, hints)
     page = _card_path(opened, out)
     subject = Subject(opened, examples, effort)
     report = with_verdict(_measure(subject, data, split, len(examples)), opened.manifest)
     report = dataclasses.replace(report, requirements=check(requirements, report))
     card = Card(report, page, page.with_suffix(".json"))
-    _write(card.json, json.dumps(dataclasses.asdict(report), allow_nan=False) + "\n")
+    _write(card.json, json.dumps(dataclasses.asdict(report), allow_nan=False, default=dict) + "\n")
     with progress.bar("audit: model card"):
         _write(card.html, render_card(report, subject))
     return card
@@ -86,10 +89,11 @@ def _measure(subject: Subject, data: Path, split: str, available: int) -> Report
         calibration=performance.calibration_bins(subject),
         terms_needed=performance.terms_needed(subject),
         comparison=compare(subject),
-        relevances=measure_relevances(subject, guessing),
+        relevances=measure_relevances(subject),
         unnamed_share=unnamed_share(subject),
         patches=patches,
         named=measure_named(subject) if manifest.named_concepts else None,
+        learning_curves=read_curves(bundle),
         gallery=build_gallery(subject),
     )
 

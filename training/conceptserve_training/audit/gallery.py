@@ -66,7 +66,7 @@ def build_gallery(subject: Subject) -> Gallery:
                 activation=float(subject.activations[example, index]),
                 cell=None if peaks is None else int(peaks[example, index]),
             )
-            for example in top[:_SHOWN].tolist()
+            for example in top[: _SHOWN if subject.shows_data else 0].tolist()
         ]
         entries.append(
             Entry(

@@ -68,6 +68,8 @@ def measure_named(subject: Subject) -> NamedFigures:
     for index, named in enumerate(manifest.named_concepts):
         ids = list(named.concepts)
         guesses[:, index] = nearest_value(np.array(named.activations), subject.activations[:, ids])
+        if all(manifest.concepts[term].disabled for term in ids):
+            continue
         known = labels[:, index] != MISSING
         truth, guess = labels[known, index], guesses[known, index]
         recalls = [(guess[truth == value] == value).mean() for value in np.unique(truth)]
@@ -81,12 +83,15 @@ def measure_named(subject: Subject) -> NamedFigures:
             occlusion=occlusion,
             columns=columns,
         )
+    in_use = [named.name in concepts for named in manifest.named_concepts]
     soft = float((subject.predicted == subject.labels).mean())
     return NamedFigures(
         concepts=concepts,
         soft_minus_hard_accuracy=soft - subject.accuracy(_logits_given(subject, guesses)),
         corrections=corrections_of(subject, labels),
-        leakage=None if manifest.always_shown else _leakage(subject, labels),  # no bottleneck
+        leakage=None
+        if manifest.always_shown
+        else _leakage(subject, labels, in_use),  # no bottleneck
     )
 
 
@@ -126,12 +131,12 @@ def corrections_of(subject: Subject, labels: np.ndarray) -> Corrections | None:
     return Corrections(len(examples), errors, by_suggestion, by_chance, *removed)
 
 
-def _leakage(subject: Subject, labels: np.ndarray) -> Leakage | None:
+def _leakage(subject: Subject, labels: np.ndarray, in_use: list[bool]) -> Leakage | None:
     """A model that beats every reader of the true concepts must be passing more through them."""
-    rows = np.flatnonzero((labels != MISSING).all(1))[:5000]
-    if len(rows) < _FEWEST:
+    rows = np.flatnonzero((labels[:, in_use] != MISSING).all(1))[:5000]
+    if len(rows) < _FEWEST or not any(in_use):
         return None
-    truth, x = subject.labels[rows], OneHotEncoder().fit_transform(labels[rows])
+    truth, x = subject.labels[rows], OneHotEncoder().fit_transform(labels[rows][:, in_use])
     readers = [_logits_given(subject, labels)[rows].argmax(1)]
     for classifier in (LogisticRegression(max_iter=200), DecisionTreeClassifier(random_state=0)):
         # A fold may hold one class alone, which the regression refuses.

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import matplotlib
@@ -12,6 +13,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from conceptserve_training.audit.comparison import Comparison
 from conceptserve_training.audit.named import Corrections
 from conceptserve_training.audit.performance import CalibrationBin, TermsNeeded
+from conceptserve_training.curves import Epoch
 
 METHOD_NAMES = {
     "terms": "The model's terms",
@@ -81,6 +83,30 @@ def corrections(curves: Corrections) -> bytes:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.legend(frameon=False)
+
+    return _svg(draw)
+
+
+def learning(curves: list[Epoch], figures: dict[str, str], title: str) -> bytes:
+    """`figures` are fields of an epoch, with their names. Each stage is a line of its own."""
+
+    def draw(axes: Axes) -> None:
+        starts = [index for index, one in enumerate(curves) if one.epoch == 1]
+        for start, end in pairwise([*starts, len(curves)]):
+            for (field, name), colour in zip(figures.items(), (_BLUE, _GREY), strict=False):
+                values = [getattr(one, field) for one in curves[start:end]]
+                label, marker = None if start else name, "." if len(curves) < 40 else None
+                axes.plot(
+                    range(start + 1, end + 1), values, color=colour, marker=marker, label=label
+                )
+            if start:
+                axes.axvline(start + 0.5, color=_GREY, linestyle=":", linewidth=1)
+        axes.set(title=title, xlabel="Epoch")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        if len(figures) > 1:
+            axes.legend(frameon=False)
+        else:
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
 
     return _svg(draw)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from conceptserve.bundle.manifest import BIAS, RELEVANCES
+from conceptserve.bundle.manifest import BIAS, LOGITS, RELEVANCES
 from conceptserve_training.audit.subject import Subject
 
 _LEAST_GAIN = 0.05  # of accuracy over guessing, below which a share of it is noise
@@ -14,22 +14,31 @@ _LEAST_GAIN = 0.05  # of accuracy over guessing, below which a share of it is no
 class RelevanceFigures:
     accuracy_with_mean_relevances: float
     accuracy_with_shuffled_concepts: float
-    # Of the accuracy gained over guessing: what is lost with mean relevances or, if that is more,
-    # what is left with another example's concepts.
+    # Of the balanced accuracy gained over guessing: what is lost with mean relevances or, if
+    # that is more, what is left with another example's concepts.
     share_of_work: float | None
 
 
-def measure_relevances(subject: Subject, guessing: float) -> RelevanceFigures | None:
+def measure_relevances(subject: Subject) -> RelevanceFigures | None:
     manifest = subject.manifest
     if manifest.fixed_relevances or manifest.always_shown:  # the latter: see `unnamed_share`
         return None
     relevances, bias = subject.outputs[RELEVANCES], subject.outputs[BIAS]
-    steady = subject.accuracy(subject.activations @ relevances.mean(0).T + bias)
     others = np.roll(subject.activations, 1, axis=0)  # the examples' order is random
-    shuffled = subject.accuracy((relevances @ others[..., None])[..., 0] + bias)
-    gain = float((subject.predicted == subject.labels).mean()) - guessing
-    work = max(gain - (steady - guessing), shuffled - guessing, 0)
-    return RelevanceFigures(steady, shuffled, min(work / gain, 1) if gain > _LEAST_GAIN else None)
+    steady = subject.activations @ relevances.mean(0).T + bias
+    shuffled = (relevances @ others[..., None])[..., 0] + bias
+    labels, counts = subject.labels, np.bincount(subject.labels)
+
+    def gain(logits: np.ndarray) -> float:
+        """Over guessing, with every class counting alike, so that a rare one shows too."""
+        return float(((logits.argmax(1) == labels) / counts[labels]).sum() - 1) / np.count_nonzero(
+            counts
+        )
+
+    whole = gain(subject.outputs[LOGITS])
+    work = max(whole - gain(steady), gain(shuffled), 0)
+    share = float(min(work / whole, 1)) if whole > _LEAST_GAIN else None
+    return RelevanceFigures(subject.accuracy(steady), subject.accuracy(shuffled), share)
 
 
 def unnamed_share(subject: Subject) -> float | None:

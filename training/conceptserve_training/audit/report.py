@@ -9,6 +9,7 @@ from conceptserve_training.audit.named import NamedFigures
 from conceptserve_training.audit.patches import PatchFigures
 from conceptserve_training.audit.performance import CalibrationBin, ClassFigures, TermsNeeded
 from conceptserve_training.audit.relevances import RelevanceFigures
+from conceptserve_training.curves import Epoch
 
 FORMAT_VERSION = 1
 
@@ -64,4 +65,5 @@ class Report:
     unnamed_share: float | None
     patches: PatchFigures | None
     named: NamedFigures | None
+    learning_curves: list[Epoch]
     gallery: Gallery

@@ -59,8 +59,8 @@ def check(requirements: Sequence[Requirement], report: Report) -> list[Outcome]:
 
 
 def _figures(path: str, value: object) -> Iterator[tuple[str, float]]:
-    if isinstance(value, dict):
-        for key, inner in value.items():
-            yield from _figures(f"{path}.{key}" if path else key, inner)
+    if isinstance(value, dict | list):
+        for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _figures(f"{path}.{key}" if path else str(key), inner)
     elif isinstance(value, int | float):
         yield path, value

@@ -25,6 +25,8 @@ class Subject:
 
     def __init__(self, bundle: Bundle, examples: Sequence[Example], effort: float) -> None:
         self.bundle, self.manifest = bundle, bundle.manifest
+        # A bundle without exemplars is of private data, so its card shows none of the data either.
+        self.shows_data = any(concept.exemplars for concept in self.manifest.concepts)
         spec = self.manifest.input
         self.has_photos = isinstance(spec, ImageSpec) and max(spec.shape) > SMALL_IMAGE
         most = min(

@@ -28,11 +28,9 @@ class Tile:
 
 
 class Tiles:
-    """A bundle without exemplars is of private data, so its card shows none of the data either."""
-
     def __init__(self, subject: Subject) -> None:
         self._subject, manifest = subject, subject.manifest
-        self.shows_data = any(concept.exemplars for concept in manifest.concepts)
+        self.shows_data = subject.shows_data
         self._files = {}
         if EXEMPLARS_FILE in manifest.files:
             with ZipFile(subject.bundle.path / EXEMPLARS_FILE) as archive:
@@ -54,7 +52,7 @@ class Tiles:
 
     def nearest(self, entry: Entry) -> Iterator[Tile]:
         manifest = self._subject.manifest
-        for match in entry.nearest if self.shows_data and manifest.input.kind == "image" else ():
+        for match in entry.nearest if manifest.input.kind == "image" else ():
             photo, grid, box = self._photo(match.example), manifest.patch_grid, None
             if grid and match.cell is not None:
                 box = _box(grid.box(match.cell, photo.size))

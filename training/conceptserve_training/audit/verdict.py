@@ -15,7 +15,7 @@ _FEW_EXAMPLES = 50
 def with_verdict(report: Report, manifest: Manifest) -> Report:
     findings = [*_of_predictions(report), *_of_relevances(report), *_of_gallery(report, manifest)]
     findings += _of_patches(report.patches) if report.patches else ()
-    findings += _of_named(report.named) if report.named else ()
+    findings += _of_named(report.named, manifest) if report.named else ()
     findings.sort(key=lambda finding: finding.level != "problem")
     problems = sum(finding.level == "problem" for finding in findings)
     report = replace(
@@ -66,7 +66,10 @@ def _of_predictions(report: Report) -> Iterator[Finding]:
 
 
 def _of_relevances(report: Report) -> Iterator[Finding]:
-    if (figures := report.relevances) and (share := figures.share_of_work or 0) > 0.25:
+    if (figures := report.relevances) and figures.share_of_work is None:
+        message = "It is too near guessing to tell whether its concepts or its relevances decide."
+        yield _finding(False, "relevances", message)
+    if figures and (share := figures.share_of_work or 0) > 0.25:
         yield _finding(
             share > 0.5,
             "relevances",
@@ -135,17 +138,29 @@ def _of_patches(patches: PatchFigures) -> Iterator[Finding]:
         yield _finding(False, "purity", message)
 
 
-def _of_named(named: NamedFigures) -> Iterator[Finding]:
+def _of_named(named: NamedFigures, manifest: Manifest) -> Iterator[Finding]:
     if named.leakage is None and named.corrections is None:
         message = "The data has no concept labels, so their accuracy and leakage weren't measured."
         yield _finding(False, "labels", message)
     if (leak := named.leakage) and leak.excess > max(0.02, 3 * leak.excess_error):
+        recipe = manifest.provenance.recipe
+        # Such a head sees only what a network that never saw the class makes of the labels.
+        is_sealed = recipe.get("hard") is True and recipe.get("mode") != "joint"
+        cause = (
+            "The concept labels may be noisy"
+            if is_sealed
+            else "Unless the concept labels are noisy, the concepts carry more than their names say"
+        )
         yield _finding(
-            True,
+            not is_sealed,
             "leakage",
-            f"The concepts carry more than their names say: the model gets "
-            f"{leak.true_concepts_accuracy + leak.excess:.1%}, and the true concepts allow only "
-            f"{leak.true_concepts_accuracy:.1%}. Set `hard`, or label more concepts.",
+            f"{cause}: the model gets {leak.true_concepts_accuracy + leak.excess:.1%}, and the "
+            f"labelled concepts allow only {leak.true_concepts_accuracy:.1%}."
+            + (
+                ""
+                if is_sealed
+                else " Train a cbm with `hard` and not jointly, or label more concepts."
+            ),
         )
     elif named.soft_minus_hard_accuracy > 0.05:
         yield _finding(

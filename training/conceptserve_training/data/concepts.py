@@ -1,7 +1,7 @@
 """Concept labels, given for each example or for each class. Needs no torch."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -67,7 +67,7 @@ def concepts_by_class(path: Path, classes: Sequence[str], wanted: Sequence[str])
     if not path.is_file():
         raise InvalidInputError(f"{path} doesn't exist; expected a CSV file with a row a class")
     by_class: dict[str, dict[str, str]] = {}
-    for line, row in tables.read_rows(path):
+    for line, row in tables.Table(path).good_rows():
         label = row.pop(next(iter(row)))
         if by_class.setdefault(canonical(_tidy(label)), row) != row:
             raise InvalidInputError(
@@ -88,7 +88,9 @@ def concepts_by_class(path: Path, classes: Sequence[str], wanted: Sequence[str])
     return Vocabulary(concepts=concepts, by_class=labels)
 
 
-def match_columns(wanted: Sequence[str], columns: list[str]) -> list[str]:
+def match_columns(
+    wanted: Sequence[str], columns: list[str], setting: str = "concepts"
+) -> list[str]:
     """Each of `wanted` is a column's name, or a pattern such as has_*."""
     matched = []
     for pattern in wanted:
@@ -96,7 +98,7 @@ def match_columns(wanted: Sequence[str], columns: list[str]) -> list[str]:
         found = found or [name for name in columns if matches(name, pattern)]
         if not found:
             raise InvalidInputError(
-                f"concepts: got {quoted(pattern)}; expected a column besides the label: "
+                f"{setting}: got {quoted(pattern)}; expected a column besides the label: "
                 f"{listed(columns, pattern) or 'there are none'}"
             )
         matched += found
@@ -108,7 +110,7 @@ def matches(column: str, pattern: str) -> bool:
     return column == pattern or fnmatchcase(column, pattern)
 
 
-def _profile(rows: Sequence[dict[str, str]], names: list[str]) -> tuple[NamedConcept, ...]:
+def _profile(rows: Sequence[Mapping[str, str]], names: list[str]) -> tuple[NamedConcept, ...]:
     concepts = []
     for name in names:
         cells = [_tidy(row[name]) for row in rows if not is_missing(row.get(name))]
@@ -120,7 +122,9 @@ def _profile(rows: Sequence[dict[str, str]], names: list[str]) -> tuple[NamedCon
                 f"expected yes and no, or up to {_MAX_VALUES} categories. Put numbers into bins"
             )
         is_yes_or_no = all(canonical(value) in NO_OR_YES for value in values)
-        concept = NamedConcept(name=name, values=() if is_yes_or_no else tuple(sorted(values)))
+        concept = NamedConcept(
+            name=name, values=() if is_yes_or_no else tuple(sorted(values, key=canonical))
+        )
         counts = Counter(concept.index(cells))
         if len(counts) < 2:
             gaps = " A blank means unknown, not no." if len(cells) < len(rows) else ""

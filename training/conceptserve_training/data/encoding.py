@@ -1,8 +1,6 @@
 """Labelled examples to a model's input tensors, by the server's own decoders. Needs no torch."""
 
 import hashlib
-import math
-import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -12,19 +10,21 @@ import numpy as np
 from PIL import Image
 
 from conceptserve.bundle.manifest import ImageSpec, InputSpec, TableSpec
-from conceptserve.errors import InvalidInputError, listed, quoted
+from conceptserve.errors import InvalidInputError, listed
 from conceptserve.inputs.images import decode_image, fit_image, open_upright
-from conceptserve.inputs.rows import RowEncoder, canonical
+from conceptserve.inputs.rows import RowEncoder, canonical_label
 from conceptserve.runtime.devices import usable_cores
+from conceptserve_training import progress
+from conceptserve_training.data.disk_array import DiskArray
 from conceptserve_training.data.examples import Example
 
-_PROBLEMS_SHOWN = 10
+_PROBLEMS_SHOWN = 100
 
 
 @dataclass(frozen=True)
 class Encoded:
     examples: Sequence[Example]
-    inputs: np.ndarray  # as the ONNX graph takes them
+    inputs: DiskArray  # as the ONNX graph takes them
     labels: np.ndarray  # class indices
     concepts: np.ndarray  # examples × named concepts: the index of each one's value, or MISSING
 
@@ -37,46 +37,68 @@ class Encoded:
         return hashlib.sha256(data).hexdigest()
 
 
+class UnreadableError(InvalidInputError):
+    def __init__(self, problems: list[str]) -> None:
+        lines = "".join(f"\n  {problem}" for problem in problems[:_PROBLEMS_SHOWN])
+        if len(problems) > _PROBLEMS_SHOWN:
+            lines += f"\n  and {len(problems) - _PROBLEMS_SHOWN} more"
+        many = f"{len(problems)} examples can't be read. Mend or remove them:{lines}"
+        super().__init__(many if len(problems) > 1 else problems[0])
+        self.problems = problems
+
+
 def encode(examples: Sequence[Example], spec: InputSpec, classes: Sequence[str]) -> Encoded:
     """Reads every example, and reports all that can't be read in one error."""
-    class_ids = {canonical(name): index for index, name in enumerate(classes)}
-    for example in examples:
-        if canonical(example.label) not in class_ids:
-            raise InvalidInputError(
-                f"{example.origin}: the class is {quoted(example.label)}; expected one that the "
-                f"model is trained on: {listed(classes, example.label)}"
-            )
-    labels = np.array([class_ids[canonical(example.label)] for example in examples], np.int64)
-    inputs = disk_array((len(examples), *spec.shape), spec.dtype)
+    labels = class_indices(examples, classes)
+    inputs, problems = DiskArray((len(examples), *spec.shape), spec.dtype), []
     rows = RowEncoder(spec) if isinstance(spec, TableSpec) else None
 
-    def store(index: int) -> str | None:
-        content = examples[index].content
+    def tensor(example: Example) -> np.ndarray | str:
+        content = example.content
         try:
-            if isinstance(content, dict):
-                assert rows is not None
-                inputs[index] = rows.from_row(content)[0]
-            else:
+            if isinstance(content, Path | np.ndarray):
                 assert isinstance(spec, ImageSpec)
-                inputs[index] = (
-                    decode_image(_read(content), spec)[0]
-                    if isinstance(content, Path)
-                    else fit_image(Image.fromarray(content), spec)
-                )
+                if isinstance(content, Path):
+                    return decode_image(_read(content), spec)[0]
+                return fit_image(Image.fromarray(content), spec)
+            assert rows is not None
+            return rows.from_row(content)[0]
         except InvalidInputError as error:
-            return f"{examples[index].origin}: {error}"
-        return None
+            named = isinstance(content, Path) and str(content) not in f"{example.origin}{error}"
+            return f"{example.origin}{f' ({content})' if named else ''}: {error}"
 
-    with ThreadPoolExecutor(usable_cores()) as pool:
+    has_files = bool(examples) and isinstance(examples[0].content, Path)
+    size = 64 if has_files else 4096
+    with (
+        ThreadPoolExecutor(usable_cores()) as pool,
+        progress.bar("read", len(examples), quiet_under=5) as bar,
+    ):
         # Only decoding files is slow enough, and free enough of the GIL, to gain from threads.
-        each = pool.map if examples and isinstance(examples[0].content, Path) else map
-        problems = [problem for problem in each(store, range(len(examples))) if problem]
-    if len(problems) > 1:
-        shown = "\n  ".join(problems[:_PROBLEMS_SHOWN])
-        raise InvalidInputError(f"{len(problems)} examples can't be read, among them:\n  {shown}")
+        each = pool.map if has_files else map
+        for start in range(0, len(examples), size):
+            block = list(each(tensor, examples[start : start + size]))
+            problems += [one for one in block if isinstance(one, str)]
+            if not problems:
+                inputs[start : start + size] = np.array(block)
+            bar.advance(len(block))
     if problems:
-        raise InvalidInputError(problems[0])
+        raise UnreadableError(problems)
     return Encoded(examples, inputs, labels, np.empty((len(examples), 0), np.int64))
+
+
+def class_indices(examples: Sequence[Example], classes: Sequence[str]) -> np.ndarray:
+    known = {canonical_label(name): index for index, name in enumerate(classes)}
+    labels = dict.fromkeys(example.label for example in examples)
+    if unknown := [label for label in labels if canonical_label(label) not in known]:
+        first = next(example for example in examples if example.label == unknown[0])
+        split = f"the {first.split} split" if first.split else "the data"
+        raise InvalidInputError(
+            f"{first.origin}: {split} has the class {listed(unknown)}; expected those of the "
+            f"training data: {listed(classes, first.label)}. Name a class alike in every split, "
+            "or remove one that isn't to be learned"
+        )
+    indices = {label: known[canonical_label(label)] for label in labels}
+    return np.array([indices[example.label] for example in examples], np.int64)
 
 
 def open_example(example: Example, at_least: int) -> tuple[Image.Image, tuple[int, int]]:
@@ -86,14 +108,6 @@ def open_example(example: Example, at_least: int) -> tuple[Image.Image, tuple[in
     assert isinstance(example.content, np.ndarray)
     image = Image.fromarray(example.content)
     return image, image.size
-
-
-def disk_array(shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    """An array in a temporary file that goes when it does, so that data may exceed memory."""
-    if not math.prod(shape):
-        return np.empty(shape, dtype)
-    with tempfile.TemporaryFile() as file:
-        return np.asarray(np.memmap(file, dtype, "w+", shape=shape))
 
 
 def _read(path: Path) -> bytes:

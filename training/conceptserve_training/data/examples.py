@@ -1,6 +1,7 @@
 """Labelled examples, as a data set lists them."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -18,11 +19,11 @@ SPLIT_NAMES: dict[str, Split] = {
 
 @dataclass(frozen=True, slots=True)
 class Example:
-    content: dict[str, str] | Path | np.ndarray  # a row, an image file, or an image's pixels
+    content: Mapping[str, str] | Path | np.ndarray  # a row, an image file, or an image's pixels
     label: str
     split: Split | None
     origin: str  # where a person would look for it
-    cells: dict[str, str] | None = None  # its row in a CSV file, without the label, split and path
+    cells: Mapping[str, str] | None = None  # its row in a table, without the label, split and path
 
 
 @dataclass(frozen=True)

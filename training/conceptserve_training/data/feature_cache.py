@@ -34,7 +34,7 @@ class FeatureCache:
         self._model = model
         with torch.no_grad(), _Fingerprint(model) as fingerprint:
             blank = torch.zeros(1, *model.task.spec.shape, dtype=torch.uint8)
-            model.encode(blank.to(model.temperature.device))
+            model.encode(blank.to(model.device))
         self._folder = cache_folder() / fingerprint.digest.hexdigest()[:32]
         self._trim()
 

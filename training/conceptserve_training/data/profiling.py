@@ -3,27 +3,34 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import suppress
 
 import numpy as np
 
 from conceptserve.bundle.manifest import ColumnSpec, ImageSpec, TableSpec
 from conceptserve.errors import InvalidInputError, listed, quoted
-from conceptserve.inputs.rows import canonical, is_missing, parse_number
+from conceptserve.inputs.notations import is_number
+from conceptserve.inputs.rows import (
+    canonical,
+    canonical_label,
+    is_missing,
+    is_missing_number,
+    parse_number,
+)
 from conceptserve_training import progress
 from conceptserve_training.data.encoding import open_example
 from conceptserve_training.data.examples import Example, Source
 
 _MAX_CATEGORIES = 100
-_GROUPED_NUMBER = re.compile(r"[-+]?\d+([,.' \u00a0\u202f]\d+)+")
+_NEARLY_A_NUMBER = re.compile(r"[-(]?[$€£¥₹]? ?-?\d[\d.,' ]*(?: ?[%$€£°)]| ?[A-Za-z]{1,3})?")
 
 
 def find_classes(source: Source) -> tuple[str, ...]:
     labels = [example.label for example in source.examples if example.split in (None, "train")]
     if not labels:
         raise InvalidInputError("the data has no training examples; expected a train split")
-    classes = spellings(labels)
+    classes = spellings(labels, canonical_label)
     column = source.label_column
     where = f"in the label column {column!r}" if column else "in the training data"
     hint = "; name the right column with --label" if column else ""
@@ -36,24 +43,29 @@ def find_classes(source: Source) -> tuple[str, ...]:
             f"got {len(classes)} different values among {len(labels)} {where}; "
             f"expected classes, not ids or measurements{hint}"
         )
-    counts = Counter(map(canonical, labels))
-    if lone := [name for name in classes if counts[canonical(name)] == 1]:
-        progress.say(f"Only one example has the class {listed(lone)}. Is it misspelt?")
     if all(name.isdecimal() for name in classes):
         return tuple(sorted(classes, key=int))
-    return tuple(sorted(classes))
+    return tuple(sorted(classes, key=canonical))
 
 
 def profile_table(examples: Sequence[Example], without: Container[str] = ()) -> TableSpec:
-    rows = [(e.origin, e.content) for e in examples if isinstance(e.content, dict)]
-    columns = []
-    for name in [name for name in rows[0][1] if name not in without]:
-        cells = [(origin, row[name]) for origin, row in rows if not is_missing(row[name])]
-        column = _profile_column(name, cells, gaps=len(cells) < len(rows))
+    rows = [example.cells or {} for example in examples]
+    columns, gaps = [], {}
+    for name in [name for name in rows[0] if name not in without]:
+        try:
+            column, gaps[name] = _profile_column(name, Counter(row[name] for row in rows))
+        except _StrayCellError as stray:
+            origin = next(e.origin for e in examples if (e.cells or {})[name] == stray.text)
+            raise InvalidInputError(
+                f"{origin}: {name!r} is {quoted(stray.text)} in a column of numbers; expected a "
+                "finite number, or an empty cell"
+            ) from None
         if isinstance(column, str):
-            progress.say(f"Leaving out the column {name!r}: {column}.")
+            progress.warn(f"Leaving out the column {name!r}: {column}.")
         else:
             columns.append(column)
+    if shares := [f"{c.name!r} {gaps[c.name] / len(rows):.1%}" for c in columns if gaps[c.name]]:
+        progress.say(f"Missing in training: {', '.join(shares[:30])}.")
     if not columns:
         raise InvalidInputError("the table has no usable column besides its label")
     return TableSpec(columns=tuple(columns))
@@ -71,39 +83,58 @@ def profile_images(examples: Sequence[Example]) -> ImageSpec:
     return ImageSpec(height=int(height), width=int(width), channels=1 if grey else 3)
 
 
-def _profile_column(name: str, cells: list[tuple[str, str]], gaps: bool) -> ColumnSpec | str:
-    """The spec of a column with these filled cells, or the reason why it is of no use."""
-    values = spellings(text for _, text in cells)
-    parsed = [parse_number(text) for _, text in cells]
-    numbers = [n for n in parsed if n is not None and math.isfinite(n)]
-    if len(numbers) == len(cells) and len(set(numbers)) > 1:
-        return ColumnSpec(name=name, mean=float(np.mean(numbers)), scale=float(np.std(numbers)))
-    if len(numbers) == len(cells) or len(values) + gaps < 2:
-        return "it has no two different values in the training rows"
+class _StrayCellError(Exception):
+    def __init__(self, text: str) -> None:
+        self.text = text
 
+
+def _profile_column(name: str, cells: Counter[str]) -> tuple[ColumnSpec | str, int]:
+    """A column's spec, or the reason why it is of no use; and how many cells are missing."""
+    numbers: Counter[float] = Counter()
+    words: Counter[str] = Counter()
+    for text, count in cells.items():
+        if (number := parse_number(text)) is not None and math.isfinite(number):
+            numbers[number] += count
+        elif not is_missing_number(text):
+            words[text] += count
+    if len(numbers) > 1 and not words:
+        values, weights = np.array(list(numbers)), np.array(list(numbers.values()))
+        mean = np.average(values, weights=weights)
+        scale = np.average((values - mean) ** 2, weights=weights) ** 0.5
+        column = ColumnSpec(name=name, mean=float(mean), scale=float(scale))
+        return column, cells.total() - numbers.total()
+
+    filled = Counter({text: count for text, count in cells.items() if not is_missing(text)})
+    categories, gaps = spellings(filled.elements()), cells.total() - filled.total()
+    if (numbers and not words) or len(categories) + bool(gaps) < 2:
+        return "it has no two different values in the training rows", gaps
     # Reading these as categories would hide a mistake, and lose the numbers' order. A few codes
     # beside a common word, as in 1, 2, "more", are categories.
-    odd = [cell for cell, n in zip(cells, parsed, strict=True) if n is None or not math.isfinite(n)]
-    grouped = all(_GROUPED_NUMBER.fullmatch(text) and text.count(".") < 2 for _, text in odd)
-    stray = len(odd) <= max(1, len(cells) // 100) or len(set(numbers)) > 10
-    if grouped or (stray and len(odd) < len(numbers)):
-        origin, text = odd[0]
-        raise InvalidInputError(
-            f"{origin}: {name!r} is {quoted(text)} in a column of numbers; expected a finite "
-            "number written like 1234.5, or an empty cell"
+    is_stray = words.total() <= max(1, filled.total() // 100) or len(numbers) > 10
+    if is_stray and words.total() < numbers.total():
+        raise _StrayCellError(min(words, key=is_number, default=""))
+    if len(words) > 5 and 2 * len(odd := list(filter(_NEARLY_A_NUMBER.fullmatch, words))) > len(
+        words
+    ):
+        progress.warn(
+            f"{name!r} has values such as {quoted(odd[0])}, which aren't read as numbers. If they "
+            "are meant as numbers, remove any unit and write them all alike."
         )
-    if len(values) > max(20, len(cells) // 2):
-        return "most of its values occur once, as ids do"
-    if len(values) > _MAX_CATEGORIES:
+    if len(categories) > max(20, filled.total() // 2):
+        return "most of its values occur once, as ids do", gaps
+    if len(categories) > _MAX_CATEGORIES:
         progress.say(
-            f"Keeping the {_MAX_CATEGORIES} commonest of {len(values)} values of {name!r}."
+            f"Keeping the {_MAX_CATEGORIES} commonest of {len(categories)} values of {name!r}."
         )
-    return ColumnSpec(name=name, categories=tuple(sorted(values[:_MAX_CATEGORIES])))
+    kept = sorted(categories[:_MAX_CATEGORIES], key=canonical)
+    return ColumnSpec(name=name, categories=tuple(kept)), gaps
 
 
-def spellings(texts: Iterable[str]) -> list[str]:
+def spellings(texts: Iterable[str], key: Callable[[str], str] = canonical) -> list[str]:
     """The different values, commonest first, each in its commonest spelling."""
     usual: dict[str, str] = {}
-    for text, _ in Counter(texts).most_common():
-        usual.setdefault(canonical(text), text)
-    return list(usual.values())
+    totals: Counter[str] = Counter()
+    for text, count in Counter(texts).most_common():
+        usual.setdefault(key(text), " ".join(text.split()))
+        totals[key(text)] += count
+    return [usual[value] for value in sorted(totals, key=lambda value: (-totals[value], value))]

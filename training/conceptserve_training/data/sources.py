@@ -1,46 +1,69 @@
 """Recognising how a labelled data set is laid out. Needs no torch."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
+from conceptserve.bundle.manifest import InputSpec, TableSpec
 from conceptserve.errors import InvalidInputError, listed
-from conceptserve.inputs import tables
+from conceptserve.inputs import images, tables
+from conceptserve.inputs.files import visible
+from conceptserve.inputs.tables import NO_HINTS, Hints, Table
 from conceptserve_training.data.examples import Source, Split, split_named
-from conceptserve_training.data.layouts.folders import read_folders, visible
+from conceptserve_training.data.layouts.folders import read_folders
 from conceptserve_training.data.layouts.idx import read_idx
-from conceptserve_training.data.layouts.table import read_csv
+from conceptserve_training.data.layouts.table import read_table
 
-_LAYOUTS = "a CSV table, a CSV of image paths, class folders of images, or a folder of IDX files"
+_LAYOUTS = "a table, a table of image paths, class folders of images, or a folder of IDX files"
+_ARCHIVES = frozenset({".zip", ".tar", ".gz", ".tgz", ".7z", ".json", ".jsonl"})
 
 
-def read_source(path: Path, label_column: str | None = None) -> Source:
+def read_source(
+    path: Path,
+    label_column: str | None = None,
+    hints: Hints = NO_HINTS,
+    spec: InputSpec | None = None,  # of the model that the data is for, if that exists
+) -> Source:
+    open_table = partial(Table, hints=hints, spec=spec if isinstance(spec, TableSpec) else None)
     if not path.exists():
         raise InvalidInputError(f"{path} doesn't exist; expected {_LAYOUTS}")
-    if path.is_file():
-        if path.suffix.lower() not in tables.SUFFIXES:
+    if not path.is_dir():
+        if path.suffix.lower() in images.SUFFIXES | _ARCHIVES or not path.is_file():
             raise InvalidInputError(f"got the file {path}; expected {_LAYOUTS}")
-        return read_csv(path, label_column)
+        return read_table(open_table(path), label_column)
 
     # Lists of labels come first: the folders beside them may not be classes at all.
-    files = [file for file in visible(path) if file.suffix.lower() == ".csv"]
-    if path / "labels.csv" in files:
-        return read_csv(path / "labels.csv", label_column)
-    splits = {file: split for file in files if (split := split_named(file.stem))}
+    suffixes = tables.SUFFIXES - {".txt"}
+    files = [file for file in visible(path) if file.suffix.lower() in suffixes and file.is_file()]
+    if listing := [file for file in files if file.stem.lower() == "labels"]:
+        return read_table(open_table(listing[0]), label_column)
+    splits = {file: split for file in files if (split := _split_of(file, files))}
     if "train" in splits.values():
-        return _read_split_files(splits, label_column)
+        return _read_split_files(splits, label_column, open_table)
     if examples := read_idx(path) or read_folders(path):
         return Source("image", examples)
     if len(files) == 1:
-        return read_csv(files[0], label_column)
+        return read_table(open_table(files[0]), label_column)
     hint = f"; name one of {listed(file.name for file in files)}" if files else ""
     raise InvalidInputError(f"found no labelled data in {path}; expected {_LAYOUTS}{hint}")
 
 
-def _read_split_files(splits: dict[Path, Split], label_column: str | None) -> Source:
+def _split_of(file: Path, files: list[Path]) -> Split | None:
+    is_uci = file.suffix == ".data" and file.with_suffix(".test") in files
+    return "train" if is_uci else split_named(file.name)
+
+
+def _read_split_files(
+    splits: dict[Path, Split], label_column: str | None, open_table: Callable[[Path], Table]
+) -> Source:
     """The training file decides which column is the label."""
+    kinds = [(file.stem, split) for file, split in splits.items()]
+    if twice := [file.name for file in splits if kinds.count((file.stem, splits[file])) > 1]:
+        raise InvalidInputError(f"got {listed(twice)}, in two formats; expected one of them")
     first, *others = sorted(splits, key=lambda file: splits[file] != "train")
-    source = read_csv(first, label_column, "train")
+    source = read_table(open_table(first), label_column, "train")
     for file in others:
-        more = read_csv(file, source.label_column, splits[file])
+        more = read_table(open_table(file), source.label_column, splits[file])
         if more.kind != source.kind:
             raise InvalidInputError(f"{file} holds {more.kind} data; expected the same as {first}")
         source.examples.extend(more.examples)

@@ -8,9 +8,9 @@ import numpy as np
 
 from conceptserve.bundle.manifest import InputSpec
 from conceptserve.errors import InvalidInputError
-from conceptserve.inputs.rows import canonical
+from conceptserve.inputs.rows import canonical_label
 from conceptserve_training.data.concepts import Vocabulary
-from conceptserve_training.data.encoding import Encoded, encode
+from conceptserve_training.data.encoding import Encoded, UnreadableError, class_indices, encode
 from conceptserve_training.data.examples import Example, Source, Split
 from conceptserve_training.recipe import Recipe
 
@@ -36,7 +36,8 @@ class Dataset:
         digest = hashlib.sha256("\0".join(self.classes).encode())
         for name, split in self.splits.items():
             digest.update(name.encode())
-            digest.update(split.inputs.data)
+            for block in split.inputs.blocks():
+                digest.update(block.data)
             digest.update(split.labels.data)
             digest.update(split.concepts.tobytes())
         return digest.hexdigest()
@@ -67,7 +68,17 @@ def encode_splits(
     classes: tuple[str, ...],
     vocabulary: Vocabulary | None = None,
 ) -> Dataset:
-    dataset = Dataset(spec, classes, {name: encode(splits[name], spec, classes) for name in splits})
+    for examples in splits.values():  # before the slow part
+        class_indices(examples, classes)
+    encoded, problems = {}, []
+    for name, examples in splits.items():
+        try:
+            encoded[name] = encode(examples, spec, classes)
+        except UnreadableError as error:
+            problems += error.problems
+    if problems:
+        raise UnreadableError(problems)
+    dataset = Dataset(spec, classes, encoded)
     return dataset.with_concepts(vocabulary) if vocabulary else dataset
 
 
@@ -77,7 +88,7 @@ def _hold_out(
     """The same share of every class. Unlike scikit-learn's split, it allows a class of one."""
     by_class = defaultdict(list)
     for index, example in enumerate(examples):
-        by_class[canonical(example.label)].append(index)
+        by_class[canonical_label(example.label)].append(index)
     held: set[int] = set()
     for indices in by_class.values():
         count = min(max(1, round(share * len(indices))), len(indices) - 1)

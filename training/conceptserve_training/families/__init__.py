@@ -1,5 +1,6 @@
 """The built-in families. A new one is a file here and an entry in FAMILIES."""
 
+from conceptserve.errors import InvalidInputError, listed, quoted
 from conceptserve_training.families.cbm import Cbm
 from conceptserve_training.families.linear import Linear
 from conceptserve_training.families.pcn import Pcn
@@ -13,3 +14,11 @@ from conceptserve_training.family import Family
 FAMILIES: dict[str, type[Family]] = {
     family.name: family for family in (Cbm, Linear, Pcn, ProtoNet, ProtoPNet, Senn, Tree, Whitening)
 }
+
+
+def find_family(family: str | type[Family]) -> type[Family]:
+    if not isinstance(family, str):
+        return family
+    if family not in FAMILIES:
+        raise InvalidInputError(f"family: got {quoted(family)}; expected one of {listed(FAMILIES)}")
+    return FAMILIES[family]

@@ -11,12 +11,14 @@ from torch import Tensor
 from conceptserve.bundle.manifest import ConceptSpec
 from conceptserve_training.data.feed import Feed
 from conceptserve_training.family import Evidence, Family, Stage, Task
-from conceptserve_training.fitting.sparse_head import fit_sparse_head
+from conceptserve_training.fitting.sparse_head import fit_sparse_head, refine_sparse_head
 from conceptserve_training.networks.scaling import TableScaling
 from conceptserve_training.recipe import Recipe
 
 _PENALTIES = [0.5**power for power in range(15)]  # at 1, a standardised feature gets no weight
 _BISECTIONS = 4
+_SAMPLE = 50_000  # rows on which the penalty is chosen
+_VALUES = 2**19  # in a block of rows, so that it stays in the cache
 
 
 class LinearRecipe(Recipe):
@@ -47,14 +49,19 @@ class Linear(Family):
 
     def fit(self, feed: Feed) -> str:
         """Takes the sparsest fit whose validation loss is within a standard error of the best."""
-        fits = self._fits(feed.collect("train", self.probe_features), feed.labels("train"))
-        x, labels = feed.collect("val", self.probe_features), feed.labels("val")
+        rows, held_out = feed.sample("train", _SAMPLE), feed.sample("val", _SAMPLE)
+        sample = feed.collect("train", self.probe_features, indices=rows)
+        fits = self._fits(sample, feed.labels("train")[rows])
+        x = feed.collect("val", self.probe_features, indices=held_out)
+        labels = feed.labels("val")[held_out]
         losses = torch.stack(
-            [F.cross_entropy(F.linear(x, *f), labels, reduction="none") for f in fits]
+            [F.cross_entropy(F.linear(x, *f[:2]), labels, reduction="none") for f in fits]
         )
         excess = losses - losses[losses.mean(1).argmin()]  # fits × examples
         close = excess.mean(1) <= excess.std(1, correction=0) / math.sqrt(len(labels))
-        self.weights, self.bias = fits[int(close.int().argmax())]
+        self.weights, self.bias, penalty = fits[int(close.int().argmax())]
+        if len(rows) < self.task.examples:
+            self._refine(feed, sample.mean(0), penalty)
         return f"{_count(self.weights)} non-zero weights"
 
     def describe_concepts(self, count: int) -> list[ConceptSpec]:
@@ -63,17 +70,30 @@ class Linear(Family):
     def diagnose(self, feed: Feed) -> dict[str, float]:
         return {"nonzero_weights": _count(self.weights)}
 
-    def _fits(self, x: Tensor, labels: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """Weights and biases within `max_weights`, from the strongest penalty to the weakest."""
+    def _refine(self, feed: Feed, mean: Tensor, penalty: float) -> None:
+        """On every training row. Under `max_weights`, only those that the sample chose may move."""
+        penalties, labels = torch.full_like(self.weights, penalty), feed.labels("train")
+        if self.recipe.max_weights:
+            penalties[self.weights == 0] = math.inf
+        blocks = torch.arange(len(labels)).split(max(_VALUES // len(mean), 1))
+        weights, self.bias = refine_sparse_head(
+            lambda: ((feed.take("train", rows), labels[rows]) for rows in blocks),
+            len(labels),
+            mean,
+            (self.weights, self.bias),
+            penalties,
+        )
+        self.weights = _balanced(weights)
+
+    def _fits(self, x: Tensor, labels: Tensor) -> list[tuple[Tensor, Tensor, float]]:
+        """Weights and biases within `max_weights`, each with its penalty, the strongest first."""
         fits, limit = [], self.recipe.max_weights or math.inf
 
         def fits_within_limit(penalty: float) -> bool:
             penalties = torch.full_like(self.weights, penalty)
             weights, bias = fit_sparse_head(x, labels, penalties, signed=True)
-            if len(weights) == 2:
-                weights = weights - weights.mean(0)  # ±w/2
-            if within := _count(weights) <= limit:
-                fits.append((weights, bias))
+            if within := _count(weights := _balanced(weights)) <= limit:
+                fits.append((weights, bias, penalty))
             return within
 
         strong, fixed = _PENALTIES[0], self.recipe.sparsity
@@ -85,6 +105,10 @@ class Linear(Family):
                 break
             strong = weak
         return fits if fixed is None else fits[-1:]
+
+
+def _balanced(weights: Tensor) -> Tensor:
+    return weights - weights.mean(0) if len(weights) == 2 else weights  # ±w/2
 
 
 def _count(weights: Tensor) -> int:

@@ -29,6 +29,7 @@ from conceptserve_training.networks.convolutions import ImageDecoder
 from conceptserve_training.networks.distances import squared_distances
 from conceptserve_training.networks.trunks import Trunk, convolutional
 from conceptserve_training.recipe import DescentRecipe
+from conceptserve_training.soundness import warn_of_collapse
 
 
 class PcnRecipe(DescentRecipe):
@@ -81,7 +82,7 @@ class Pcn(TrunkFamily):
         return {
             "classification": F.cross_entropy(logits, batch.labels),
             "reconstruction": (self.decoder(code) - batch.x).square().sum() / len(code),
-            "r1": distances.amin(0).mean(),
+            "r1": batch.share.whole(distances).amin(0).mean(),
             "r2": distances.amin(1).mean(),
         }
 
@@ -92,7 +93,9 @@ class Pcn(TrunkFamily):
         return [joint, Stage(name="centre", hook=self.centre)]
 
     def centre(self, feed: Feed) -> None:
-        self.typical = feed.collect("train", self.distances).mean(0)
+        codes = feed.collect("train", self.probe_features)
+        self.typical = squared_distances(codes, self.prototypes).mean(0)
+        warn_of_collapse(self.prototypes, codes, "Lower `learning_rate`, or use fewer prototypes.")
 
     def describe_concepts(self, count: int) -> list[ConceptSpec]:
         """Each is named after the class that coming closer to it helps most."""

@@ -88,15 +88,19 @@ class ProtoNet(TrunkFamily):
         )
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        x = batch.x.unflatten(0, (-1, self._ways))  # (shots + 1) × ways × …
+        x = batch.x  # (shots + 1) × ways, flattened
         if self.recipe.turned_classes:  # the ways are in random order, so each gets a random turn
-            groups = x.tensor_split(8, dim=1)
-            groups = tuple(group.flip(-1) if i >= 4 else group for i, group in enumerate(groups))
-            x = torch.cat([group.rot90(i, (-2, -1)) for i, group in enumerate(groups)], dim=1)
-        embeddings = self.probe_features(x.flatten(0, 1)).unflatten(0, x.shape[:2])
+            places = batch.share.start + torch.arange(len(x), device=x.device)
+            groups = torch.arange(self._ways, device=x.device).tensor_split(8)
+            by_way = torch.cat([torch.full_like(group, i) for i, group in enumerate(groups)])
+            x, turns = x.clone(), by_way[places % self._ways]
+            for turn in range(1, 8):
+                group = x[turns == turn]
+                x[turns == turn] = (group.flip(-1) if turn >= 4 else group).rot90(turn, (-2, -1))
+        embeddings = batch.share.whole(self.probe_features(x)).unflatten(0, (-1, self._ways))
         others = (embeddings.sum(0) - embeddings) / self.recipe.shots
         logits = -squared_distances(embeddings, others).flatten(0, 1)
-        ways = torch.arange(self._ways, device=x.device).repeat(len(x))
+        ways = torch.arange(self._ways, device=x.device).repeat(len(embeddings))
         return {"classification": F.cross_entropy(logits, ways)}
 
     def stages(self) -> Sequence[Stage]:
@@ -120,6 +124,12 @@ class ProtoNet(TrunkFamily):
     def find_members(self, feed: Feed) -> None:
         labels = feed.labels("train").cpu()
         self._members = list(labels.argsort(stable=True).split(labels.bincount().tolist()))
+
+    def training_state(self) -> dict[str, Tensor]:
+        return {str(label): members for label, members in enumerate(self._members)}
+
+    def restore_training_state(self, state: dict[str, Tensor]) -> None:
+        self._members = [state[str(label)].cpu() for label in range(len(state))]
 
     def draw_episode(self) -> Tensor:
         """One example of each way, then a second of each, and so on. A small class repeats.

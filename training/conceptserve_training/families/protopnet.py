@@ -39,6 +39,7 @@ from conceptserve_training.fitting.discriminant import discriminant_map
 from conceptserve_training.fitting.sparse_head import fit_sparse_head
 from conceptserve_training.networks.backbones import BackboneRecipe, SmallCnn, create_backbone
 from conceptserve_training.networks.trunks import PooledBackbone, Trunk
+from conceptserve_training.soundness import warn_of_collapse
 
 _NEIGHBOURS = 6  # a prototype is pruned unless half of its nearest images are of its own class
 _SAME_PATCH = 0.15  # of the median distance between prototypes; a cosine of about 0.98
@@ -226,6 +227,13 @@ class ProtoPNet(Family):
         for slot, (image, patch) in enumerate(self.sources):
             x = feed.take("train", image[None])
             self.prototypes[slot] = self.embed(self.backbone.patches(x))[0, patch]
+        warn_of_collapse(
+            self.prototypes,
+            self.embed(self.backbone.patches(feed.take("train", feed.sample("train", 16)))).flatten(
+                0, 1
+            ),
+            "Lower `cluster` or `learning_rate`, or use a pretrained backbone.",
+        )
         # Prototypes that converged on one part now hold all but the same patch of different images.
         distances = torch.cdist(self.prototypes.double(), self.prototypes.double())
         same = distances.fill_diagonal_(0) <= _SAME_PATCH * distances.median()
@@ -338,8 +346,8 @@ class ProtoPNet(Family):
     @torch.no_grad()
     def _best_matches(self, feed: Feed) -> tuple[Tensor, Tensor]:
         """Training images × prototypes: the closeness of the best patch, and which patch it is."""
-        matches = [self.closeness(x).max(2) for x in feed.in_order("train")]
-        return torch.cat([m.values for m in matches]), torch.cat([m.indices for m in matches])
+        matches = feed.collect("train", lambda x: torch.stack(self.closeness(x).max(2), dim=2))
+        return matches[..., 0], matches[..., 1].long()
 
     def _owned_by(self, labels: Tensor) -> Tensor:
         return labels[:, None] == self.owners

@@ -199,8 +199,8 @@ class Senn(Family):
             return F.normalize(direction.flatten(1), dim=1).view_as(x)
 
         theta, h = explained(x)
-        offset = _RADIUS * unit(torch.randn(x.shape, generator=random))
-        worst = torch.zeros(len(x))
+        offset = _RADIUS * unit(torch.randn(x.shape, generator=random).to(x.device))
+        worst = x.new_zeros(len(x))
         for _ in range(10):
             with torch.enable_grad():
                 near_theta, near_h = explained(x + offset.requires_grad_())

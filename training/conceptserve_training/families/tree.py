@@ -141,6 +141,16 @@ class Tree(Family):
         self._sample = self.probe_features(feed.take("train", rows))
         self._surrogate = Surrogate(parameters_to_vector(self.network.parameters()))
 
+    def training_state(self) -> dict[str, Tensor]:
+        if self._surrogate is None:
+            return {}
+        return self._surrogate.state() | {"sample": self._sample, "step": torch.tensor(self._step)}
+
+    def restore_training_state(self, state: dict[str, Tensor]) -> None:
+        self._sample, self._step = state["sample"], int(state["step"])
+        self._surrogate = Surrogate(parameters_to_vector(self.network.parameters()))
+        self._surrogate.restore(state)
+
     def measurements(self) -> Iterator[tuple[Tensor, float]]:
         """Path lengths now, and along a short detour on which a copy imitates a smaller tree.
 
@@ -244,7 +254,7 @@ class Tree(Family):
             if node.parent >= 0:
                 ancestry[:, index] += ancestry[:, node.parent]
         steps = np.stack([node.step for node in nodes], axis=1)
-        device = self.temperature.device
+        device = self.device
         self.register_buffer("feature", torch.tensor([n.feature for n in nodes], device=device))
         for name, values in (
             ("threshold", [node.threshold for node in nodes]),

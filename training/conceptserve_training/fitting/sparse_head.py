@@ -1,5 +1,7 @@
 """A linear head in which weights that aren't needed are exactly zero."""
 
+from collections.abc import Callable, Iterable
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -7,9 +9,13 @@ from scipy.optimize import Bounds, minimize
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
+Parts = Callable[[], Iterable[tuple[Tensor, Tensor]]]  # activations with their labels
+
+_RIDGE = 0.05
+
 
 def fit_sparse_head(
-    activations: Tensor, labels: Tensor, penalties: Tensor, *, signed: bool, ridge: float = 0.05
+    activations: Tensor, labels: Tensor, penalties: Tensor, *, signed: bool, ridge: float = _RIDGE
 ) -> tuple[Tensor, Tensor]:
     """Minimises cross-entropy + Σ penalties × |weights|. Returns the weights and a centred bias.
 
@@ -17,35 +23,75 @@ def fit_sparse_head(
     second one. That makes the L1 term smooth, and L-BFGS-B leaves parts exactly on their bound.
     The `ridge`, over the number of examples, shares weight among concepts that agree.
     """
-    classes, concepts = penalties.shape
-    signs = torch.tensor([1.0, -1.0] if signed else [1.0]).double()
-    x, labels, penalties = activations.cpu().double(), labels.cpu(), penalties.cpu().double()
+    x, labels = activations.cpu().double(), labels.cpu()
     mean = x.mean(0)
-    x = x - mean  # uncouples the weights from the bias, so that it converges in fewer steps
+    whole = [(x - mean, labels)]
+    start = torch.zeros_like(penalties), penalties.new_zeros(len(penalties))
+    weights, bias = _minimise(lambda: whole, len(x), mean, start, penalties, signed, ridge, 300)
+    return weights.to(activations), bias.to(activations)
+
+
+def refine_sparse_head(
+    parts: Parts, count: int, mean: Tensor, start: tuple[Tensor, Tensor], penalties: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Goes on from a signed head that a sample gave, on `count` examples read a part at a time.
+
+    `mean` is the sample's. A weight with an infinite penalty stays zero.
+    """
+    mean = mean.cpu().double()
+
+    def centred() -> Iterable[tuple[Tensor, Tensor]]:
+        return ((x.cpu() - mean, labels.cpu()) for x, labels in parts())
+
+    weights, bias = _minimise(centred, count, mean, start, penalties, True, _RIDGE, 60)
+    return weights.to(start[0]), bias.to(start[1])
+
+
+def _minimise(
+    parts: Parts,  # minus their `mean`, which uncouples the weights from the bias
+    count: int,
+    mean: Tensor,
+    start: tuple[Tensor, Tensor],
+    penalties: Tensor,
+    signed: bool,
+    ridge: float,
+    steps: int,
+) -> tuple[Tensor, Tensor]:
+    classes, concepts = penalties.shape
+    signs = torch.tensor([1.0, -1.0] if signed else [1.0]).double()[:, None, None]
+    barred, penalties = penalties.cpu().isinf(), penalties.cpu().double().nan_to_num(posinf=0)
 
     def unpack(vector: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        parts = vector[classes:].view(len(signs), classes, concepts)
-        return parts, (signs[:, None, None] * parts).sum(0), vector[:classes]
+        sides = vector[classes:].view(len(signs), classes, concepts)
+        return sides, (signs * sides).sum(0), vector[:classes]
 
+    @torch.enable_grad()
     def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
-        with torch.enable_grad():
-            vector = torch.tensor(point, requires_grad=True)
-            parts, weights, bias = unpack(vector)
-            loss = F.cross_entropy(F.linear(x, weights, bias), labels) + (penalties * parts).sum()
-            loss = loss + ridge / len(x) * weights.square().sum()
-            return loss.item(), torch.autograd.grad(loss, vector)[0].numpy()
+        vector = torch.tensor(point, requires_grad=True)
+        sides, weights, bias = unpack(vector)
+        loss = (penalties * sides).sum() + ridge / count * weights.square().sum()
+        total, gradient = loss.item(), torch.autograd.grad(loss, vector, retain_graph=True)[0]
+        for x, labels in parts():
+            loss = F.cross_entropy(F.linear(x, weights, bias), labels, reduction="sum") / count
+            total += loss.item()
+            gradient += torch.autograd.grad(loss, vector, retain_graph=True)[0]
+        return total, gradient.numpy()
 
-    lowest = np.zeros(classes + len(signs) * classes * concepts)
-    lowest[:classes] = -np.inf
+    weights, bias = (tensor.cpu().double() for tensor in start)
+    first = torch.cat([bias + weights @ mean, (signs * weights).clamp(min=0).flatten()]).numpy()
+    free, highest = (
+        np.full(classes, np.inf),
+        np.tile(np.where(barred, 0, np.inf).ravel(), len(signs)),
+    )
     with threadpool_limits(1, "blas"):  # SciPy's idle threads would spin against PyTorch's
         solution = minimize(
             objective,
-            np.zeros_like(lowest),
+            first,
             jac=True,
             method="L-BFGS-B",
-            bounds=Bounds(lowest),
-            options={"maxiter": 300},
+            bounds=Bounds(np.append(-free, np.zeros_like(highest)), np.append(free, highest)),
+            options={"maxiter": steps},
         )
     _, weights, bias = unpack(torch.tensor(solution.x))
     bias = bias - weights @ mean
-    return weights.to(activations), (bias - bias.mean()).to(activations)
+    return weights, bias - bias.mean()

@@ -40,3 +40,23 @@ class Surrogate:
             F.mse_loss(self(inputs), lengths).backward()
             self._optimizer.step()
         self._net.requires_grad_(False)
+
+    def state(self) -> dict[str, Tensor]:
+        figures = [self._scale, self._mean, *(length for _, length in self._memory)]
+        state = {"centre": self._centre, "figures": torch.tensor(figures, dtype=torch.float64)}
+        state |= {f"memory.{i}": weights for i, (weights, _) in enumerate(self._memory)}
+        for name, parameter in self._net.named_parameters():
+            state[f"net.{name}"] = parameter.detach()
+            if moments := self._optimizer.state.get(parameter):
+                state[f"momentum.{name}"] = moments["momentum_buffer"]
+        return state
+
+    @torch.no_grad()
+    def restore(self, state: dict[str, Tensor]) -> None:
+        self._centre = state["centre"]
+        self._scale, self._mean, *lengths = state["figures"].tolist()
+        self._memory.extend((state[f"memory.{i}"], length) for i, length in enumerate(lengths))
+        for name, parameter in self._net.named_parameters():
+            parameter.requires_grad_(False).copy_(state[f"net.{name}"])
+            if f"momentum.{name}" in state:
+                self._optimizer.state[parameter]["momentum_buffer"] = state[f"momentum.{name}"]

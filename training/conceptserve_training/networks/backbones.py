@@ -26,6 +26,7 @@ class BackboneRecipe(Recipe):
     backbone: str = "auto"
     tuned_blocks: TunedBlocks = 0
     backbone_rate: float = Field(default=3e-5, gt=0)
+    mixed_precision: bool = True
 
     def backbone_for(self, images: ImageSpec) -> str:
         if self.backbone != "auto":

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from conceptserve.errors import listed
 from conceptserve.inputs import images
+from conceptserve.inputs.files import files_under, visible
 from conceptserve_training import progress
 from conceptserve_training.data.examples import Example, Split, split_named
 
@@ -18,18 +19,24 @@ def read_folders(root: Path) -> list[Example]:
         for folder in folders
         if (split := split_named(folder.name)) and _subfolders(folder)
     }
-    examples, skipped = [], Counter[str]()
+    examples: list[Example] = []
+    empty, skipped = [], Counter[str]()
     for parent, split in (parents or {root: None}).items():
         for folder in _subfolders(parent):
-            label = unicodedata.normalize("NFC", folder.name)  # macOS stores accents apart
+            name = folder.name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+            label, before = unicodedata.normalize("NFC", name.strip()), len(examples)  # for macOS
             for file in files_under(folder):
                 if file.suffix.lower() in images.SUFFIXES:
                     examples.append(Example(file, label, split, str(file)))
                 else:
                     skipped[file.suffix.lower() or file.name] += 1
+            if len(examples) == before:
+                empty.append(str(folder.relative_to(root)))
 
     if parents and (others := [folder.name for folder in folders if folder not in parents]):
         progress.say(f"Ignoring {listed(others)}: not named after train, val or test.")
+    if examples and empty:
+        progress.warn(f"There is no image in {listed(empty)}. Fill or remove such folders.")
     if examples and skipped:
         progress.say(
             f"Ignoring {skipped.total()} files that aren't images we read: {listed(skipped)}."
@@ -37,18 +44,5 @@ def read_folders(root: Path) -> list[Example]:
     return examples
 
 
-def visible(folder: Path) -> list[Path]:
-    hidden = (".", "__MACOSX", "Thumbs.db")
-    return sorted(path for path in folder.iterdir() if not path.name.startswith(hidden))
-
-
 def _subfolders(folder: Path) -> list[Path]:
     return [path for path in visible(folder) if path.is_dir()]
-
-
-def files_under(folder: Path) -> list[Path]:
-    return [
-        file
-        for path in visible(folder)
-        for file in (files_under(path) if path.is_dir() else [path])
-    ]

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from conceptserve.errors import InvalidInputError
+from conceptserve.inputs.files import visible
 from conceptserve_training.data.examples import Example, split_named
-from conceptserve_training.data.layouts.folders import visible
 
 
 def read_idx(root: Path) -> list[Example]:

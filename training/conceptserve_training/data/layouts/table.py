@@ -1,63 +1,74 @@
-"""A CSV file of rows, or of image paths."""
+"""A table of rows, or of image paths."""
 
 import re
+import sys
+from collections.abc import Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 
 from conceptserve.errors import InvalidInputError, listed, quoted
-from conceptserve.inputs import images, tables
+from conceptserve.inputs import images
 from conceptserve.inputs.rows import canonical, is_missing
+from conceptserve.inputs.tables import Table
 from conceptserve_training import progress
+from conceptserve_training.data.cells import packed
 from conceptserve_training.data.examples import SPLIT_NAMES, Example, Source, Split
 
 LABEL_COLUMNS = ("label", "class", "target")
 
+_BLOCK = 4096  # rows
+_WHOLE = re.compile(r"(-?\d+)\.0+")  # a data frame may save 1 as 1.0
 
-def read_csv(path: Path, label_column: str | None, split: Split | None = None) -> Source:
-    rows = list(tables.read_rows(path))
-    if not rows:
-        raise InvalidInputError(
-            f"{path} has no rows; expected a header and then one example a line"
-        )
-    columns = {canonical(name): name for name in rows[0][1]}
-    split_column = columns.pop("split", None)
-    path_column = next((c for c in columns.values() if _names_images(rows, c)), None)
-    if label_column is None:
-        others = [name for name in columns.values() if name != path_column]
-        if not others:
-            raise InvalidInputError(f"{path} has no label column; expected one named 'label'")
-        label_column = next((columns[n] for n in LABEL_COLUMNS if n in columns), others[-1])
-    elif canonical(label_column) in columns:
-        label_column = columns[canonical(label_column)]
-    else:
-        raise InvalidInputError(
-            f"{path} has no label column {quoted(label_column)}; "
-            f"expected one of {listed(columns.values(), label_column)}"
-        )
 
+def read_table(table: Table, label_column: str | None, split: Split | None = None) -> Source:
+    path, rows = table.path, table.good_rows()
+    if not (block := list(islice(rows, _BLOCK))):
+        raise InvalidInputError(f"{path} has no rows; expected a header, and then the examples")
+    if table.notes:
+        progress.say(f"Reading {path.name}: {'; '.join(table.notes)}.")
+    split_column = next((name for name in table.columns if canonical(name) == "split"), None)
+    names = [name for name in table.columns if name != split_column]
+    path_column = next((name for name in names if _names_images(block, name)), None)
     if path_column:
         progress.say(f"Reading the images named in {path_column!r}; no other column is an input.")
+        names.remove(path_column)
+    label_column = _find_label(path, names, label_column)
+    names.remove(label_column)
 
     examples = []
-    for line, row in rows:
-        origin, label = f"{path}, line {line}", row.pop(label_column)
-        if is_missing(label):
-            raise InvalidInputError(
-                f"{origin}: the label {label_column!r} is {quoted(label)}; expected a class. "
-                "Fill it in or remove the row"
-            )
-        label = re.sub(r"^(-?\d+)\.0+$", r"\1", label)  # a data frame may save 1 as 1.0
-        if split_column:
-            named = row.pop(split_column)
-            if canonical(named) not in SPLIT_NAMES:
+    while block:
+        for (line, row), cells in zip(block, packed([r for _, r in block], names), strict=True):
+            origin, label = table.place(line), row[label_column]
+            if is_missing(label):
                 raise InvalidInputError(
-                    f"{origin}: {split_column!r} is {quoted(named)}; expected train, val or test"
+                    f"{origin}: the label {label_column!r} is {quoted(label)}; expected a class. "
+                    "Fill it in or remove the row"
                 )
-            split = SPLIT_NAMES[canonical(named)]
-        content = path.parent / row.pop(path_column).replace("\\", "/") if path_column else row
-        examples.append(Example(content, label, split, origin, row))
+            label = sys.intern(whole[1] if (whole := _WHOLE.fullmatch(label)) else str(label))
+            if split_column and not (split := SPLIT_NAMES.get(canonical(row[split_column]))):
+                raise InvalidInputError(
+                    f"{origin}: {split_column!r} is {quoted(row[split_column])}; "
+                    "expected train, val or test"
+                )
+            content = path.parent / row[path_column].replace("\\", "/") if path_column else cells
+            examples.append(Example(content, label, split, origin, cells))
+        block = list(islice(rows, _BLOCK))
     return Source("image" if path_column else "table", examples, label_column)
 
 
-def _names_images(rows: list[tuple[int, dict[str, str]]], column: str) -> bool:
+def _find_label(path: Path, names: list[str], wanted: str | None) -> str:
+    columns = {canonical(name): name for name in names}
+    if wanted is None:
+        if not names:
+            raise InvalidInputError(f"{path} has no label column; expected one named 'label'")
+        return next((columns[name] for name in LABEL_COLUMNS if name in columns), names[-1])
+    if canonical(wanted) not in columns:
+        raise InvalidInputError(
+            f"{path} has no label column {quoted(wanted)}; expected one of {listed(names, wanted)}"
+        )
+    return columns[canonical(wanted)]
+
+
+def _names_images(rows: Sequence[tuple[int, Mapping[str, str]]], column: str) -> bool:
     sample = [Path(row[column]).suffix.lower() in images.SUFFIXES for _, row in rows[:100]]
     return 2 * sum(sample) > len(sample)

@@ -1,0 +1,115 @@
+"""The inputs that a command's arguments stand for: images, rows, and folders of either."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from conceptserve.bundle.manifest import ColumnSpec, TableSpec
+from conceptserve.errors import InvalidInputError, listed, quoted
+from conceptserve.inputs import images, tables
+from conceptserve.inputs.files import files_under
+from conceptserve.inputs.rows import canonical
+from conceptserve.results import Column
+
+_JSON_LINES = (".jsonl", ".ndjson")
+_ROW_SUFFIXES = tables.SUFFIXES | {".json", *_JSON_LINES}
+
+
+class Item(NamedTuple):
+    source: str  # where a person would look for it
+    value: Path | dict[str, object] | InvalidInputError
+
+
+def holds_rows(argument: str) -> bool:
+    return argument.lstrip().startswith("{") or Path(argument).suffix.lower() in _ROW_SUFFIXES
+
+
+class InputReader:
+    """Yields what is wrong with an input in its place, so that the rest can go on."""
+
+    def __init__(
+        self,
+        hints: tables.Hints = tables.NO_HINTS,
+        columns: Sequence[Column] | None = None,  # the model's, if it is known; none for images
+        also: Sequence[str] = (),  # other columns that a table must have
+        without: Path | None = None,  # a file to pass over in a folder
+    ) -> None:
+        self._hints, self._without = hints, without and without.resolve()
+        specs = tuple(ColumnSpec(name=c.name, categories=c.categories) for c in columns or ())
+        self._spec = TableSpec(columns=specs) if specs else None
+        self._needed = [*(column.name for column in specs), *also]
+        self._suffixes = _ROW_SUFFIXES - {".txt"} if columns else images.SUFFIXES
+        if columns is None:
+            self._suffixes = _ROW_SUFFIXES | images.SUFFIXES
+
+    def read(self, argument: str) -> Iterator[Item]:
+        try:
+            yield from self._read(argument)
+        except InvalidInputError as error:
+            yield Item(argument, error)
+        except OSError as error:
+            yield Item(argument, InvalidInputError(f"can't read it: {error.strerror}"))
+
+    def _read(self, argument: str) -> Iterator[Item]:
+        path = Path(argument)
+        if argument.lstrip().startswith("{"):
+            yield Item("row", _json_row(argument))
+        elif path.is_dir():
+            yield from self._folder(path)
+        elif not path.is_file():
+            raise InvalidInputError(
+                "no such file; expected an image, a table, a JSON file or row, or a folder"
+            )
+        elif path.suffix.lower() == ".json":
+            parsed = _parse_json(path.read_bytes())
+            for number, row in enumerate(parsed if isinstance(parsed, list) else [parsed], 1):
+                yield Item(f"{path}, row {number}", _as_row(row))
+        elif path.suffix.lower() in _JSON_LINES:
+            with path.open("rb") as lines:
+                for number, line in enumerate(lines, start=1):
+                    if line.strip():
+                        yield Item(f"{path}, line {number}", _json_row(line))
+        elif holds_rows(argument) or (self._spec and path.suffix.lower() not in images.SUFFIXES):
+            yield from self._table(path)
+        else:
+            yield Item(argument, path)
+
+    def _folder(self, folder: Path) -> Iterator[Item]:
+        found = False
+        for file in files_under(folder):
+            if file.suffix.lower() in self._suffixes and file.resolve() != self._without:
+                found = True
+                yield from self.read(str(file))
+        if not found:
+            raise InvalidInputError(f"the folder holds no {'tables' if self._spec else 'images'}")
+
+    def _table(self, path: Path) -> Iterator[Item]:
+        table = tables.Table(path, self._hints, self._spec)
+        present = set(map(canonical, table.columns))
+        if absent := [name for name in self._needed if canonical(name) not in present]:
+            raise InvalidInputError(
+                f"it has no column {listed(absent)}; got {listed(table.columns, absent[0])}"
+            )
+        for line, row in table.rows():
+            yield Item(table.place(line), row if isinstance(row, Exception) else dict(row))
+
+
+def _json_row(text: str | bytes) -> dict[str, object] | InvalidInputError:
+    try:
+        return _as_row(_parse_json(text))
+    except InvalidInputError as error:
+        return error
+
+
+def _parse_json(text: str | bytes) -> object:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidInputError(f"not valid JSON: {error}") from error
+
+
+def _as_row(parsed: object) -> dict[str, object] | InvalidInputError:
+    if isinstance(parsed, dict):
+        return parsed
+    return InvalidInputError(f"got {quoted(parsed)}; expected an object by column name")

@@ -1,0 +1,83 @@
+"""What `train` and `export` say of the bundle that they wrote."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import typer
+
+from conceptserve.errors import listed
+
+if TYPE_CHECKING:
+    from conceptserve_training.differences import Differences
+
+_RIVALS = {
+    "baseline_accuracy": "a black box",
+    "probe_accuracy": "a linear probe on the same features",
+}
+_ROUTINE = {
+    *_RIVALS,
+    "accuracy",
+    "calibration_error",
+    "onnx_logit_difference",
+    "temperature",
+    "unfamiliar_share",
+}
+
+
+def report_bundle(path: Path, as_json: bool) -> None:
+    from conceptserve.bundle.reading import open_bundle
+    from conceptserve_training.differences import since_last_version
+
+    bundle = open_bundle(path)
+    manifest, metrics = bundle.manifest, bundle.manifest.metrics
+    last = since_last_version(bundle)
+    if as_json:
+        header = {"bundle": str(path), "model": bundle.name, "version": bundle.version}
+        body = {"concepts": len(manifest.concepts), "metrics": metrics}
+        typer.echo(json.dumps(header | body | {"previous": last and dataclasses.asdict(last)}))
+        return
+    typer.echo(f"\nWrote {path}, with {len(manifest.concepts)} concepts. From the ONNX file:")
+    for split, count in manifest.provenance.examples.items():
+        if f"{split}_accuracy" in metrics:
+            rivals = "; ".join(
+                f"{words}: {metrics[f'{split}_{key}']:.2%}"
+                for key, words in _RIVALS.items()
+                if f"{split}_{key}" in metrics
+            )
+            typer.echo(
+                f"  {split:<4} accuracy {metrics[f'{split}_accuracy']:.2%} on {count} examples"
+                + (f" ({rivals})" if rivals else "")
+            )
+    for key, value in metrics.items():
+        bare = key.removeprefix("val_").removeprefix("test_")
+        has_test_twin = key.startswith("val_") and f"test_{bare}" in metrics
+        if not ("/" in key or has_test_twin or bare in _ROUTINE):
+            typer.echo(f"  {key.replace('_', ' ')}: {value:.3g}")
+    if last:
+        _report_differences(last, metrics)
+    typer.echo(f"Serve it with:  conceptserve serve {path.parents[1]}")
+
+
+def _report_differences(last: "Differences", metrics: dict[str, float]) -> None:
+    other = "" if last.same_data else ", which had other data or splits"
+    typer.echo(f"Against version {last.version}{other}:")
+    for split, before in last.accuracy.items():
+        if (now := metrics.get(f"{split}_accuracy")) is not None:
+            typer.echo(
+                f"  {split:<4} accuracy {100 * (now - before):+z.2f} points, from {before:.2%}"
+            )
+    changes = {
+        "classes gained": last.classes_gained,
+        "classes lost": last.classes_lost,
+        "concepts gained": last.concepts_gained,
+        "concepts lost": last.concepts_lost,
+    }
+    for kind, names in changes.items():
+        if names:
+            typer.echo(f"  {kind} ({len(names)}): {listed(names)}")
+    if last.concepts_gained is None:
+        typer.echo("  its concepts are learned, so one of the same name may mean something else")
+    elif not last.concepts_gained and not last.concepts_lost:
+        typer.echo("  the same concepts")

@@ -1,0 +1,104 @@
+"""Whether a table writes 1,234.5 or 1.234,5, and its numbers as 1234.5."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Literal
+
+from conceptserve.errors import InvalidInputError, quoted
+from conceptserve.inputs.records import Exact
+from conceptserve.inputs.rows import is_missing_number
+
+Decimal = Literal["point", "comma"]
+
+_ENOUGH = 1000  # cells, to know what a column holds
+_GAPS = " '’\u00a0\u202f\u2009"
+_NOT_PLAIN = re.compile(f"[,−{_GAPS}]")
+
+
+def _pattern(mark: str, groups: str) -> re.Pattern[str]:
+    whole = rf"\d*|[1-9]\d{{0,2}}(?:{groups}|(?:[{_GAPS}]\d{{3}})+)"
+    return re.compile(rf"([-+−]?)(?=[.,]?\d)({whole})(?:{mark}(\d*))?([eE][-+]?\d+)?", re.ASCII)
+
+
+_PATTERNS: dict[Decimal, re.Pattern[str]] = {
+    "point": _pattern(r"\.", r"(?:,\d{3})+|(?:,\d\d)+,\d{3}"),  # also lakhs: 1,23,456
+    "comma": _pattern(",", r"(?:\.\d{3})+"),
+}
+
+
+def readings(text: str) -> dict[Decimal, str]:
+    """The number that a cell states under each notation that it fits."""
+    found = {}
+    for decimal, pattern in _PATTERNS.items():
+        if match := pattern.fullmatch(text):
+            sign, whole, fraction, exponent = match.groups("")
+            whole = whole if whole.isdigit() else re.sub(r"\D", "", whole)
+            fraction = f".{fraction}" if fraction else ""
+            found[decimal] = sign.replace("−", "-") + whole + fraction + exponent
+    return found
+
+
+def is_number(text: str) -> bool:
+    return any(pattern.fullmatch(text) for pattern in _PATTERNS.values())
+
+
+class ColumnNotation:
+    """What one column's cells show of its notation. 1,5 and 0.125 show it, and 1,500 doesn't."""
+
+    def __init__(self) -> None:
+        self._numbers = self._words = 0
+        self._votes: Counter[Decimal] = Counter()
+        self._has_marks = self._has_points = False
+
+    def add(self, cells: Sequence[str]) -> None:
+        texts = [cell for cell in cells if type(cell) is not Exact]
+        self._numbers += len(cells) - len(texts)
+        joined = "".join(texts)
+        has_marks, has_points = bool(_NOT_PLAIN.search(joined)), "." in joined
+        self._has_marks |= has_marks
+        self._has_points |= has_points
+        if self._numbers + self._words > _ENOUGH:  # then only a surprise is worth reading
+            is_settled = not has_points or self._votes["point"] > _ENOUGH
+            if self._words > 9 * self._numbers or (is_settled and not has_marks):
+                return
+        for text, count in Counter(texts).items():
+            if found := readings(text):
+                self._numbers += count
+                if len(found) == 1:
+                    self._votes[next(iter(found))] += count
+            elif not is_missing_number(text):
+                self._words += count
+
+    @property
+    def is_numeric(self) -> bool:
+        return self._words <= max(self._numbers // 10, self._numbers > 2)
+
+    @property
+    def decimal(self) -> Decimal | None:
+        return max(_PATTERNS, key=lambda decimal: self._votes[decimal]) if self._votes else None
+
+    def needs_rewriting(self, decimal: Decimal | None, usually_has_points: bool) -> bool:
+        takes_points = decimal == "point" or (decimal is None and usually_has_points)
+        return self._has_marks or (self._has_points and not takes_points)
+
+
+def rewritten(text: str, decimal: Decimal | None, usually_has_points: bool) -> str:
+    """A number as Python reads it. Anything else stays as it is."""
+    if type(text) is Exact or not (found := readings(text)):
+        return text
+    if decimal in found:
+        return found[decimal]
+    if decimal:
+        raise InvalidInputError(
+            f"is {quoted(text)} among numbers with a decimal {decimal}; write them all alike"
+        )
+    if len(set(found.values())) == 1:
+        return next(iter(found.values()))
+    if usually_has_points and "," not in text:
+        return found["point"]
+    raise InvalidInputError(
+        f"is {quoted(text)}, which is {found['point']} with a decimal point and {found['comma']} "
+        "with a decimal comma, and no other number shows which; say with --decimal point or "
+        "--decimal comma"
+    )

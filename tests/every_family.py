@@ -1,0 +1,66 @@
+"""Short runs of every family. As a script, it trains them all, alone or under torchrun."""
+
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from conceptserve_training.data import easy
+from conceptserve_training.data.feed import Feed
+from conceptserve_training.data.sources import read_source
+from conceptserve_training.families import FAMILIES
+from conceptserve_training.preparation import prepare
+from conceptserve_training.ranks import joining
+from conceptserve_training.trainer import fit
+
+_NAMED = {"concepts": easy.CONCEPTS, "epochs": 2}
+_TUNED = {"backbone": "test_vit", "tuned_blocks": 1, "image_size": 32}
+# By name: a family, its kind of data, and its settings.
+RUNS = {
+    "linear": ("linear", "table", {}),
+    "tree": ("tree", "table", {"epochs": 15}),
+    "senn": ("senn", "table", {"epochs": 3, "robustness": 0}),
+    "senn-images": ("senn", "image", {"epochs": 2}),
+    "cbm": ("cbm", "table", _NAMED | {"mode": "joint"}),
+    "whitening": ("whitening", "image", _NAMED),
+    "pcn": ("pcn", "image", {"epochs": 3}),
+    "protonet": ("protonet", "image", {"episodes": 10, "turned_classes": True}),
+    "protopnet": ("protopnet", "image", {"joint_epochs": 2, "prototypes_per_class": 3}),
+    "protopnet-tuned": ("protopnet", "image", _TUNED | {"warm_epochs": 1, "joint_epochs": 1}),
+}
+
+
+def prepared(name, folder, **more):
+    family, kind, settings = RUNS[name]
+    (folder := folder / name).mkdir(parents=True)
+    data = easy.write(kind, folder, with_concepts="concepts" in settings)
+    recipe = FAMILIES[family].recipe_type.from_settings(settings | more)
+    return prepare(FAMILIES[family], recipe, read_source(data))
+
+
+def _with_running_statistics(model):
+    """Batch statistics are each rank's own, so they would hide whether the rest is exact."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.modules.batchnorm._BatchNorm):
+            module.train = lambda mode=True, module=module: torch.nn.Module.train(module, False)
+    return model
+
+
+def main(folder):
+    torch.set_num_threads(1)
+    with joining(torch.device("cpu")) as ranks:
+        folder = folder / f"{ranks.rank}-of-{ranks.count}"
+        for name in RUNS:
+            exact = {"augmentation": "none"} | ({"robustness": 0} if "senn" in name else {})
+            for kind, more in [("exact", exact), *[("usual", {})] * (ranks.count > 1)]:
+                model, dataset = prepared(name, folder / kind, **more)
+                feed = Feed(model, dataset, model.recipe, ranks)
+                fit(_with_running_statistics(model) if more else model, feed)
+                tensors = model.state_dict() | {"logits": feed.collect("test", model)}
+                tensors = {key: tensor.contiguous().clone() for key, tensor in tensors.items()}
+                save_file(tensors, folder / kind / f"{name}.safetensors")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

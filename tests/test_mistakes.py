@@ -1,0 +1,178 @@
+"""What goes wrong for people who train, and what they are then told."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from typer.testing import CliRunner
+
+from conceptserve import ConceptServeError, InvalidInputError
+from conceptserve.bundle.reading import open_bundle
+from conceptserve.bundle.writing import draft_bundle
+from conceptserve.cli.app import app
+from conceptserve_training import export, train
+from conceptserve_training.checkpoint import read_checkpoint, write_checkpoint
+from conceptserve_training.families.linear import Linear, LinearRecipe
+from conceptserve_training.families.pcn import Pcn, PcnRecipe
+from conceptserve_training.families.protopnet import ProtoPNet, ProtoPNetRecipe
+from conceptserve_training.rebuilding import rebuild
+from in_process import Plain, untrained
+
+
+@pytest.fixture
+def folders(digit_folders, tmp_path):
+    return shutil.copytree(digit_folders, tmp_path / "digits")
+
+
+def table(tmp_path, **columns):
+    rows = zip(*columns.values(), strict=True)
+    lines = [",".join(map(str, row)) for row in (columns, *rows)]
+    (tmp_path / "t.csv").write_text("\n".join(lines))
+    return tmp_path / "t.csv"
+
+
+def test_training_images_in_the_test_set_are_refused_and_a_few_warned_of(folders, capsys):
+    untrained(Pcn, PcnRecipe(), folders)
+    assert "Warning" not in capsys.readouterr().err
+    first, *others = sorted(folders.glob("train/0/*"))[:30]
+    Image.open(first).save(folders / "test" / "0" / "copy.bmp")
+    untrained(Pcn, PcnRecipe(val_fraction=0.001), folders)
+    assert f"copy.bmp and {first}" in capsys.readouterr().err
+    for file in others:
+        shutil.copy(file, folders / "test" / "0")
+    with pytest.raises(InvalidInputError, match=r"test images are training images.*Keep one"):
+        untrained(Pcn, PcnRecipe(), folders)
+
+
+def test_a_rescaled_copy_of_a_photo_is_noticed(tmp_path, capsys):
+    random = np.random.default_rng(0)
+    for index in range(60):
+        folder = tmp_path / ("test" if index < 10 else "train") / "ab"[index % 2]
+        folder.mkdir(parents=True, exist_ok=True)
+        blobs = Image.fromarray(random.integers(256, size=(6, 6, 3), dtype=np.uint8))
+        blobs.resize((200, 150)).save(folder / f"{index}.png")
+    Image.open(folder / "59.png").resize((120, 90)).save(tmp_path / "test" / "b" / "small.jpg")
+    untrained(Pcn, PcnRecipe(image_size=80, val_fraction=0.001), tmp_path)
+    assert "1 of the 11 test images look the same as" in capsys.readouterr().err
+
+
+def test_class_folders_that_differ_between_splits_are_named(folders, capsys):
+    (folders / "test" / "3").rename(folders / "test" / "three")
+    with pytest.raises(InvalidInputError, match="the test split has the class 'three'; expected"):
+        untrained(Pcn, PcnRecipe(), folders)
+    shutil.rmtree(folders / "test" / "three")
+    untrained(Pcn, PcnRecipe(), folders)
+    assert "The test split has no '3'" in capsys.readouterr().err
+
+
+def test_unreadable_files_of_every_split_are_listed_together(folders):
+    for name in ("train/0/one.JPG", "test/1/two.heic"):
+        (folders / name).write_text("not an image")
+    with pytest.raises(InvalidInputError, match=r"(?s)2 examples can't be read.*one.*two"):
+        untrained(Pcn, PcnRecipe(), folders)
+
+
+def test_suspect_columns_and_classes_are_warned_of(tmp_path, capsys):
+    random = np.random.default_rng(0)
+    y = random.permutation(["no"] * 370 + ["yes"] * 24 + ["rare"] * 6)
+    data = table(
+        tmp_path,
+        row=range(400),
+        customer_id=random.integers(10**6, size=400),
+        income=random.integers(10**6, size=400),
+        refund=[{"no": 0, "yes": 5, "rare": 9}[label] + random.random() for label in y],
+        price=[f"${n}" for n in random.integers(12, size=400)],
+        y=y,
+    )
+    untrained(Linear, LinearRecipe(), data)
+    notes = capsys.readouterr().err
+    warnings = [line for line in notes.splitlines() if line.startswith("Warning")]
+    expected = [
+        "'price' has values such as",
+        "'row' looks like an id",
+        "'customer_id' looks like an id",
+        "'refund' alone gives the label away",
+        "by: 'rare' (4)",
+        "imbalanced",
+    ]
+    assert [words in line for words, line in zip(expected, warnings, strict=True)] == [True] * 6
+    assert "3 classes in the column 'y': 'no' (" in notes
+    model, _ = untrained(Linear, LinearRecipe(without=["row", "*_id"]), data)
+    assert [column.name for column in model.task.spec.columns] == ["income", "refund", "price"]
+
+
+def test_a_loss_that_turns_nan_stops_the_run_and_leaves_nothing(penguins_csv, where):
+    class Diverges(Plain):
+        def losses(self, batch):
+            return {"classification": (-self.head.weight.square().sum()).sqrt()}
+
+    with pytest.raises(ConceptServeError, match=r"classification loss became nan .* 'fit'; lower"):
+        train(Diverges, penguins_csv, label="species", **where)
+    assert [list(folder.iterdir()) for folder in where.values()] == [[], []]
+
+
+def test_a_model_at_chance_gets_no_bundle_unless_it_is_exported(tmp_path, where):
+    random = np.random.default_rng(0)
+    data = table(tmp_path, x=random.normal(size=900), y=random.choice(["a", "b"], 900))
+    with pytest.raises(ConceptServeError, match=r"stuck at chance.*conceptserve export"):
+        train("linear", data, **where)
+    assert not list(where["out"].iterdir())
+    (checkpoint,) = where["checkpoints"].iterdir()
+    assert export(checkpoint, out=where["out"]).name == "1"
+
+
+def test_ranking_a_rare_class_is_not_chance(tmp_path, where):
+    x = np.random.default_rng(0).normal(size=(2, 6000))
+    bundle = train(
+        "linear", table(tmp_path, x=x[0], y=(x[0] + 2 * x[1] > 3.7).astype(int)), **where
+    )
+    assert open_bundle(bundle).manifest.metrics["nonzero_weights"] == 1
+
+
+@pytest.mark.parametrize(
+    ("family", "recipe", "hook"),
+    [(Pcn, PcnRecipe(), "centre"), (ProtoPNet, ProtoPNetRecipe(), "push")],
+)
+def test_collapsed_prototypes_are_warned_of(family, recipe, hook, digit_folders, capsys):
+    model, feed = untrained(family, recipe, digit_folders)
+    getattr(model, hook)(feed)
+    assert "collapsed" not in capsys.readouterr().err
+    with torch.no_grad():
+        (model.prototypes if family is Pcn else model.add_on.weight).zero_()
+    getattr(model, hook)(feed)
+    assert "The prototypes have collapsed" in capsys.readouterr().err
+
+
+def test_a_misspelt_setting_gets_the_nearest(penguins_csv, where):
+    with pytest.raises(InvalidInputError, match="'learnig_rate'; did you mean 'learning_rate'"):
+        train("senn", penguins_csv, settings={"learnig_rate": 1}, **where)
+
+
+def test_retraining_says_what_changed(bundle_copy, penguins_csv, where):
+    old = open_bundle(bundle_copy("linear")).manifest
+    command = ["train", "linear", penguins_csv, "--name", "linear", "--label", "species", "--json"]
+    command += ["--without", "bill_length_mm", *(f"--{k}={v}" for k, v in where.items())]
+    report = json.loads(CliRunner().invoke(app, list(map(str, command))).stdout)
+    previous = report["previous"]
+    assert (report["version"], previous["version"], previous["same_data"]) == (2, 1, False)
+    assert previous["accuracy"]["test"] == old.metrics["test_accuracy"]
+    assert "bill_length_mm" in previous["concepts_lost"]
+    assert "bill_depth_mm" not in previous["concepts_lost"] + previous["concepts_gained"]
+
+
+def test_runs_at_the_same_time_get_different_numbers(models, workspace, tmp_path):
+    stored = read_checkpoint(workspace / "checkpoints" / "linear-1.safetensors")
+
+    def finish(_):
+        with draft_bundle(tmp_path / "model") as draft:
+            (draft.path / "file").touch()
+            return draft.publish().name, write_checkpoint(tmp_path, stored, rebuild(stored)).name
+
+    with ThreadPoolExecutor(8) as pool:
+        versions, checkpoints = zip(*pool.map(finish, range(64)), strict=True)
+    assert sorted(map(int, versions)) == list(range(1, 65))
+    assert len(set(checkpoints)) == len(list(tmp_path.glob("*.safetensors"))) == 64
