@@ -91,8 +91,8 @@ def test_a_box_lands_on_its_object_in_a_turned_oblong_photo(orientation):
         for o in (1, orientation)
     )
     assert upright == turned
-    assert 280 < turned.x + turned.width / 2 < 410
-    assert turned.y + turned.height / 2 < 70
+    assert 300 - turned.width < turned.x < 390
+    assert turned.y < 50
 
 
 def test_colour_keys_gamma_and_profiles_are_heeded():
@@ -122,9 +122,14 @@ junk = st.sampled_from(
 )
 
 
+@pytest.fixture(scope="module")
+def row(penguin_rows):
+    return penguin_rows[0]
+
+
 @settings(max_examples=150)
 @given(st.data())
-def test_a_changed_manifest_is_refused_or_gives_an_answer_that_adds_up(bundle, penguin_rows, data):
+def test_a_changed_manifest_is_refused_or_gives_an_answer_that_adds_up(bundle, row, data):
     document = json.loads((demo_directory() / "penguins" / "1" / "manifest.json").read_text())
     node = document
     while True:
@@ -143,6 +148,6 @@ def test_a_changed_manifest_is_refused_or_gives_an_answer_that_adds_up(bundle, p
         assert str(bundle) not in error.summary  # noqa: PT017 (either outcome is right)
         return
     assert model.get_model().name == open_bundle(bundle).manifest.name
-    assume([column.name for column in model.get_model().columns] == list(penguin_rows[0])[1:])
+    assume([column.name for column in model.get_model().columns] == list(row)[1:])
     assert model.get_concept(0).id == 0
-    assert model.predict(penguin_rows[0], top_k=99, counterfactual=True).explanation.terms
+    assert model.predict(row, top_k=99, counterfactual=True).explanation.terms

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 import every_family
 from conceptserve import DeviceError, InvalidInputError
 from conceptserve.bundle.reading import open_bundle
-from conceptserve_training import devices, journal, train
+from conceptserve_training import devices, journal, pipeline, train
 from conceptserve_training.curves import read_curves
 from conceptserve_training.data import disk_array
 from conceptserve_training.data.feed import Feed
@@ -194,3 +194,9 @@ def test_an_array_on_disk_keeps_what_it_releases(monkeypatch):
     values, array = np.arange(30_000).reshape(300, 100), disk_array.DiskArray((300, 100), "int64")
     array[:150], array[np.arange(150, 300)] = values[:150], values[150:]
     assert np.array_equal(np.concatenate(list(array.blocks())), values)
+
+
+def test_a_model_exports_under_the_gpus_settings(penguins_csv, where, monkeypatch):
+    monkeypatch.setattr(pipeline, "repeatably", lambda device: devices.repeatably(GPU))
+    bundle = train(Plain, penguins_csv, label="species", **where)
+    assert open_bundle(bundle).manifest.metrics["test_accuracy"] > 0.9

@@ -1,13 +1,13 @@
 """Opening a bundle and verifying it."""
 
 import hashlib
-import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from pydantic import ValidationError
+from pydantic_core import from_json
 
 from conceptserve.bundle.manifest import (
     EXEMPLARS_FILE,
@@ -83,8 +83,8 @@ def _inside(bundle: Path, name: str) -> Path:
 
 def _parse_manifest(bundle: Path, text: bytes) -> Manifest:
     try:
-        document = json.loads(text)
-    except (ValueError, RecursionError) as error:
+        document = from_json(text)  # which, unlike json.loads, refuses half of a surrogate pair
+    except ValueError as error:
         summary = f"{MANIFEST_FILE} is not valid JSON: {error}"
         raise BundleError.at(bundle, "manifest", summary) from error
     found = document.get("format_version") if isinstance(document, dict) else None

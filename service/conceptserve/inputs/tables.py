@@ -118,7 +118,7 @@ class Table:
                     f"columns' names. If it has none, give all {len(names)} with --columns A,B,…"
                 )
         if titles:
-            self.notes.append(f"nothing up to {self._file.unit} {sample[titles - 1].line}")
+            self.notes.append(f"skipping up to {self._file.unit} {sample[titles - 1].line}")
         counts = Counter(canonical(name) for name in names if name)
         if repeated := [name for name, count in counts.items() if count > 1]:
             raise InvalidInputError(
@@ -129,7 +129,7 @@ class Table:
             names.pop()
         for index in (index for index, name in enumerate(names) if not name):
             if any(any(record.cells[index : index + 1]) for record in sample[start:]):
-                self.notes.append(f"not column {index + 1}, which has no name")
+                self.notes.append(f"leaving out column {index + 1}, which has no name")
         return names, start
 
     def _find_decimals(self, hints: Hints, spec: TableSpec | None) -> dict[int, Decimal | None]:

@@ -14,7 +14,10 @@ from conceptserve_training.data.splits import Dataset
 _TINY = 10  # training examples
 _IMBALANCE = 10
 _SAMPLE = 5000  # rows that a column is tested on
-_ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid)$|^(id[\W_]|index$|unnamed: 0$))|[a-z]I[dD]$")
+_ID_NAME = re.compile(
+    r"(?i:(^|[\W_])(id|uuid)$|^(id[\W_]|index$|unnamed: 0$)|(sample|serial|row|case).?(number|no)$)"
+    r"|[a-z]I[dD]$"
+)
 
 
 def summarise(dataset: Dataset, label_column: str | None) -> None:

@@ -148,7 +148,8 @@ class ProtoNet(TrunkFamily):
         self.spread = embeddings.square().sum(1).mean()
         for label, members in enumerate(self._members):
             self.centroids[label] = embeddings[members].mean(0)
-            self.shown[label] = members[pick_support(embeddings[members].cpu().numpy())]
+            chosen = members[pick_support(embeddings[members].cpu().numpy())]
+            self.shown[label] = chosen.to(self.device)
         self.support = embeddings[self.shown]
 
     def describe_concepts(self, count: int) -> list[ConceptSpec]:
