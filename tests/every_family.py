@@ -20,7 +20,7 @@ _TUNED = {"backbone": "test_vit", "tuned_blocks": 1, "image_size": 32}
 RUNS = {
     "linear": ("linear", "table", {}),
     "tree": ("tree", "table", {"epochs": 15}),
-    "senn": ("senn", "table", {"epochs": 3, "robustness": 0}),
+    "senn": ("senn", "table", {"epochs": 3}),
     "senn-images": ("senn", "image", {"epochs": 2}),
     "cbm": ("cbm", "table", _NAMED | {"mode": "joint"}),
     "whitening": ("whitening", "image", _NAMED),
@@ -52,7 +52,7 @@ def main(folder):
     with joining(torch.device("cpu")) as ranks:
         folder = folder / f"{ranks.rank}-of-{ranks.count}"
         for name in RUNS:
-            exact = {"augmentation": "none"} | ({"robustness": 0} if "senn" in name else {})
+            exact = {"augmentation": "none"}
             for kind, more in [("exact", exact), *[("usual", {})] * (ranks.count > 1)]:
                 model, dataset = prepared(name, folder / kind, **more)
                 feed = Feed(model, dataset, model.recipe, ranks)

@@ -17,13 +17,14 @@ from conceptserve import ConceptServeError, InvalidInputError
 from conceptserve.bundle.manifest import PatchGrid
 from conceptserve.bundle.reading import open_bundle
 from conceptserve.cli.app import app
-from conceptserve_training import export
+from conceptserve_training import export, train
 from conceptserve_training.audit import locations
 from conceptserve_training.audit.annotations import Annotations, read_annotations
 from conceptserve_training.audit.auditing import audit
 from conceptserve_training.audit.requirements import parse
 from conceptserve_training.audit.torch_graph import TorchGraph
 from conceptserve_training.data.sources import read_source
+from conceptserve_training.disabling import disable
 from conceptserve_training.evaluation import evaluate
 from conceptserve_training.renaming import rename
 from conftest import TABLE_MODELS
@@ -156,7 +157,26 @@ def test_names_stay_text(bundle_copy, penguins_csv):
 def test_a_bundle_without_exemplars_gets_a_card_without_data(models, digit_list, tmp_path):
     checkpoint = models.parent / "checkpoints" / "cbm-1.safetensors"
     bundle = export(checkpoint, out=tmp_path, exemplars=False)
-    assert not Page(audit(bundle, digit_list, effort=QUICK).html).photos()
+    card = audit(bundle, digit_list, effort=QUICK)
+    assert not Page(card.html).photos()
+    assert "digits.csv" not in card.json.read_text()
+
+
+def test_relevances_that_find_a_rare_class_alone_are_caught(tmp_path, where):
+    a, b = np.random.default_rng(0).normal(size=(2, 5000))
+    lines = [f"{x},{y},{x * y > 1.7}" for x, y in zip(a, b, strict=True)]
+    (data := tmp_path / "rare.csv").write_text("\n".join(["a,b,label", *lines]))
+    bundle = train("senn", data, settings={"robustness": 0, "epochs": 10}, **where)
+    report = audit(bundle, data, effort=QUICK).report
+    assert report.guessing_accuracy > 0.95
+    assert ("problem", "relevances") in [(f.level, f.check) for f in report.findings]
+
+
+def test_a_concept_that_is_switched_off_is_not_judged(bundle_copy, digit_list):
+    bundle = disable(bundle_copy("cbm"), digit_list, ["ink"], None).bundle
+    report = audit(bundle, digit_list, effort=QUICK).report
+    assert list(report.named.concepts) == ["loop", "stroke"]
+    assert len(report.learning_curves) == 5
 
 
 def test_requirements_are_a_gate(models, penguins_csv, tmp_path):
@@ -165,7 +185,7 @@ def test_requirements_are_a_gate(models, penguins_csv, tmp_path):
         arguments += ["--json", "--effort", QUICK, *(f"--require={text}" for text in requirements)]
         return CliRunner().invoke(app, list(map(str, arguments)))
 
-    passed = gate("accuracy>=90%", "classes.Gentoo.accuracy > 0.9", "problems<=0")
+    passed = gate("accuracy>=90%", "classes.Gentoo.accuracy > 0.9", "calibration.0.examples>0")
     assert passed.exit_code == 0
     assert json.loads(passed.stdout) == json.loads((tmp_path / "card.json").read_text())
     failed = gate("accuracy>1", "patches.lost_inside>=0")

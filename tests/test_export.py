@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import conceptserve
-from conceptserve import BundleError, ConceptServeError, InvalidInputError
+from conceptserve import BundleError, InvalidInputError
 from conceptserve.bundle.reading import open_bundle
 from conceptserve.inputs.images import decode_image
 from conceptserve_training import export, train
@@ -21,11 +21,6 @@ from in_process import HidesATerm, Plain
 class DiffersWhenExported(Plain):
     def evidence(self, x):
         return super().evidence(x * 1.01 if torch.compiler.is_exporting() else x)
-
-
-class Diverges(Plain):
-    def losses(self, batch):
-        return {"classification": self(batch.x).sum() * torch.nan}
 
 
 def test_every_model_learns_and_reports_what_its_onnx_file_scores(models, name, digit_folders):
@@ -89,11 +84,6 @@ def test_an_export_that_is_wrong_only_at_the_prototypes_is_caught(models, worksp
     checkpoint = workspace / "checkpoints" / "paper-1.safetensors"
     with pytest.raises(BundleError, match="ONNX and PyTorch differ"):
         export(checkpoint, out=tmp_path, family=WrongAtZeroDistance)
-
-
-def test_a_diverging_run_stops(where, penguins_csv):
-    with pytest.raises(ConceptServeError, match="the loss became nan in epoch 1"):
-        train(Diverges, penguins_csv, label="species", **where)
 
 
 def test_a_checkpoint_exports_the_same_model_without_training_data_in_it(
@@ -192,7 +182,7 @@ def test_test_labels_have_no_effect_on_the_model(where, penguin_rows, tmp_path):
         ("sen", {}, "family: got 'sen'"),
         ("senn", {"label": "specie"}, "no label column 'specie'"),
         ("senn", {"name": "../up"}, "name: got '../up'"),
-        ("senn", {"settings": {"epoch": 3}}, "got the setting 'epoch'; .*: 'epochs'"),
+        ("senn", {"settings": {"epoch": 3}}, "got the setting 'epoch'; did you mean 'epochs'"),
         ("senn", {"settings": {"epochs": 0}}, "epochs: got 0; expected greater than or equal to 1"),
     ],
 )

@@ -147,11 +147,6 @@ def test_collapsed_prototypes_are_warned_of(family, recipe, hook, digit_folders,
     assert "The prototypes have collapsed" in capsys.readouterr().err
 
 
-def test_a_misspelt_setting_gets_the_nearest(penguins_csv, where):
-    with pytest.raises(InvalidInputError, match="'learnig_rate'; did you mean 'learning_rate'"):
-        train("senn", penguins_csv, settings={"learnig_rate": 1}, **where)
-
-
 def test_retraining_says_what_changed(bundle_copy, penguins_csv, where):
     old = open_bundle(bundle_copy("linear")).manifest
     command = ["train", "linear", penguins_csv, "--name", "linear", "--label", "species", "--json"]

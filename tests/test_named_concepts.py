@@ -53,12 +53,12 @@ def test_labels_are_read_as_people_write_them():
     vocabulary = concepts_by_example(rows, ["HAS_*", "shape"])
     assert vocabulary.concepts == (
         NamedConcept(name="has_wing"),
-        NamedConcept(name="shape", values=("Round", "flat")),
+        NamedConcept(name="shape", values=("flat", "Round")),
     )
     later = examples(has_wing=["no"], shape=["square"])
     assert vocabulary.encode(rows + later, np.zeros(5)).T.tolist() == [
         [1, 0, MISSING, 1, 0],
-        [0, 0, 1, MISSING, MISSING],
+        [1, 1, 0, MISSING, MISSING],
     ]
 
 

@@ -97,6 +97,15 @@ def test_no_prototype_takes_over_the_patch_of_one_switched_off(bundle_copy, digi
     assert (after["concept_activations"] == after["patch_similarities"].max((2, 3))).all()
 
 
+def test_other_splits_give_no_stored_accuracy(bundle_copy, penguins_csv, tmp_path):
+    header, *rows = penguins_csv.read_text().splitlines()
+    (tmp_path / "turned.csv").write_text("\n".join([header, *reversed(rows)]))
+    result = disable(bundle_copy("linear"), tmp_path / "turned.csv", ["year"], None)
+    manifest = open_bundle(result.bundle).manifest
+    assert "test_accuracy" not in manifest.metrics
+    assert manifest.provenance.changes[0].endswith("of other data")
+
+
 @pytest.mark.parametrize("name", ["table", "linear"])
 def test_switching_off_again_keeps_the_first_off(bundle_copy, name, penguins_csv, penguin_rows):
     second = disable(bundle_copy(name), penguins_csv, ["island"], None).bundle

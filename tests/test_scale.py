@@ -29,10 +29,11 @@ from stand_in_gpu import GPU, StandInGpu
 
 # The command, saving at every step, and sending itself a signal as a method is called.
 INTERRUPTED = """
-import os, sys
+import os, signal, sys
 from conceptserve.cli.app import main
 from conceptserve_training import journal
 from conceptserve_training.families.protopnet import ProtoPNet
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 journal._SECONDS = journal._WORK_PER_SAVE = 0
 number, method, calls = int(sys.argv.pop()), sys.argv.pop(), [int(sys.argv.pop())]
 original = getattr(ProtoPNet, method)

@@ -7,7 +7,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.tree import DecisionTreeClassifier
 
 import conceptserve
-from conceptserve_training import train
+from conceptserve_training import export, train
 from conceptserve_training.families.linear import Linear, LinearRecipe
 from conceptserve_training.families.tree import Tree, TreeRecipe
 from conceptserve_training.fitting.surrogate import Surrogate
@@ -133,9 +133,9 @@ def test_a_tree_splits_a_column_of_tiny_units(tmp_path):
 
 def test_a_tree_with_no_split_is_still_served(table, where, capsys):
     settings = {"network": False, "pruning": 1}
-    model = conceptserve.load(
+    with pytest.raises(conceptserve.ConceptServeError, match="stuck at chance"):
         train("tree", table(1, lambda x: x[:, 0] > 1), settings=settings, **where)
-    )
+    model = conceptserve.load(export(*where["checkpoints"].iterdir(), out=where["out"]))
     assert "No rule predicts 'True'" in capsys.readouterr().err
     prediction = model.predict({"x0": 5})
     assert (prediction.label, prediction.explanation.terms[0].concept_name) == ("False", "any row")

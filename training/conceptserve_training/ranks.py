@@ -54,9 +54,9 @@ class Ranks:
 
     def share(self, indices: Tensor) -> "Share":
         if len(indices) < self.count:  # too few to go round, so each takes them all
-            return Share(ALONE, indices, 0, 1.0)
+            return Share(ALONE, indices, 0, len(indices))
         *earlier, own = indices.tensor_split(self.count)[: self.rank + 1]
-        return Share(self, own, sum(map(len, earlier)), self.count * len(own) / len(indices))
+        return Share(self, own, sum(map(len, earlier)), len(indices))
 
 
 ALONE = Ranks()
@@ -64,12 +64,21 @@ ALONE = Ranks()
 
 @dataclass(frozen=True)
 class Share:
-    """One rank's part of a batch. With `weight`, the ranks' mean loss is the whole batch's."""
+    """One rank's part of a batch."""
 
     ranks: Ranks
     indices: Tensor
     start: int  # its place in the batch
-    weight: float
+    total: int
+
+    @property
+    def weight(self) -> float:
+        """With it, the mean of the ranks' losses is the whole batch's."""
+        return self.ranks.count * len(self.indices) / self.total
+
+    def own(self, rows: Tensor) -> Tensor:
+        """Its part of something that has a row for each example of the whole batch."""
+        return rows[self.start : self.start + len(self.indices)]
 
     def whole(self, rows: Tensor) -> Tensor:
         """All ranks' rows in the batch's order, for a loss that compares examples.

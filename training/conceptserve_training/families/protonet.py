@@ -90,10 +90,9 @@ class ProtoNet(TrunkFamily):
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         x = batch.x  # (shots + 1) × ways, flattened
         if self.recipe.turned_classes:  # the ways are in random order, so each gets a random turn
-            places = batch.share.start + torch.arange(len(x), device=x.device)
             groups = torch.arange(self._ways, device=x.device).tensor_split(8)
             by_way = torch.cat([torch.full_like(group, i) for i, group in enumerate(groups)])
-            x, turns = x.clone(), by_way[places % self._ways]
+            x, turns = x.clone(), batch.share.own(by_way.repeat(self.recipe.shots + 1))
             for turn in range(1, 8):
                 group = x[turns == turn]
                 x[turns == turn] = (group.flip(-1) if turn >= 4 else group).rot90(turn, (-2, -1))

@@ -95,7 +95,8 @@ class Senn(Family):
         logits = self.logits(evidence)
         # A random direction over the classes: its residual's mean square is that of the whole
         # Jacobian's, for one backward pass.
-        residual = robustness_residual(x, evidence, torch.randn_like(logits))
+        directions = torch.randn(batch.share.total, logits.shape[1], device=x.device)
+        residual = robustness_residual(x, evidence, batch.share.own(directions))
         losses = {
             "classification": F.cross_entropy(logits, batch.labels),
             "robustness": residual.norm(dim=1).mean(),
