@@ -21,7 +21,7 @@ def render_card(report: Report, subject: Subject) -> str:
     environment.filters |= {
         "percent": lambda value: _shown(value, "z.1%"),
         "number": lambda value: _shown(value, "z.2f" if abs(value or 0) >= 0.1 else "z.2g"),
-        "duration": lambda s: f"{s:.2g} s" if s >= 0.1 else f"{1000 * s:.2g} ms",
+        "duration": lambda s: f"{s:.2g}\xa0s" if s >= 0.1 else f"{1000 * s:.2g}\xa0ms",
         "embedded": lambda data, kind: (
             f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
         ),
