@@ -7,6 +7,7 @@ import pytest
 from conceptserve import InvalidInputError
 from conceptserve.bundle.manifest import ImageSpec
 from conceptserve_training.data.encoding import encode
+from conceptserve_training.data.examples import Example, Source
 from conceptserve_training.data.profiling import find_classes, profile_images, profile_table
 from conceptserve_training.data.sources import read_source
 from conceptserve_training.data.splits import split_examples
@@ -136,6 +137,24 @@ def test_a_csv_for_each_split_takes_the_label_from_the_training_file(tmp_path):
     (tmp_path / "test.csv").write_text("y,x\n1,3\n")
     examples = [(e.split, e.label, e.content["x"]) for e in read_source(tmp_path).examples]
     assert examples == [("train", "0", "1"), ("train", "1", "2"), ("test", "1", "3")]
+
+
+def test_two_files_for_one_split_are_refused(tmp_path):
+    for name in ("train.csv", "train - Copy.csv"):
+        (tmp_path / name).write_text("x,y\n1,0\n2,1\n")
+    with pytest.raises(InvalidInputError, match="named after the same split"):
+        read_source(tmp_path)
+
+
+def test_what_is_merged_or_taken_for_categories_is_said(tmp_path, capsys):
+    rows = [f"{['AA', 'Aa', 'b'][i % 3]},{i % 5 if i % 10 else 'n.d.'},{i % 2}" for i in range(60)]
+    profile_table(table(tmp_path, "gene,rating,y", rows).examples)
+    notes = capsys.readouterr().err
+    assert "Reading 'AA', 'Aa' as one value of 'gene'" in notes
+    assert "'rating' is read as categories, since it has 'n.d.'" in notes
+    folders = Source("image", [Example(tmp_path, label, None, "") for label in "AaB"])
+    with pytest.raises(InvalidInputError, match="'A', 'a', whose names count as the same"):
+        find_classes(folders)
 
 
 def test_a_few_codes_beside_a_word_are_categories(tmp_path):

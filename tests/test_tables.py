@@ -94,6 +94,7 @@ def test_any_bytes_give_rows_or_a_message(path, pieces, encoding):
         "sep=;\na;b\n1;x y\n",
         "a,b\n\ufeffa,b\n1,x y\n\x1a",
         "a,b,,\n1,x y,,\n",
+        '"a"\t"b"\n"7"\t1\t"x y"\n',
     ],
 )
 def test_odd_but_clear_files_are_read(path, text):
@@ -103,6 +104,13 @@ def test_odd_but_clear_files_are_read(path, text):
 def test_a_row_of_group_names_is_a_title_and_years_are_names(path):
     assert rows_of(path, "who,size,\nname,w,h\nx,1,2\n") == [{"name": "x", "w": "1", "h": "2"}]
     assert list(rows_of(path, "land,2019,2020\nx,1.5,2\n")[0]) == ["land", "2019", "2020"]
+
+
+def test_cells_of_several_lines_titles_with_commas_and_totals(path):
+    text = 'Report,Sales\nDate,2024\n"len\n(mm)",where,y\n' + '5,"Main St\nA, B, 1",b\n' * 3
+    row = {"len (mm)": "5", "where": "Main St\nA, B, 1", "y": "b"}
+    assert rows_of(path, text + "Total,,\n") == [row] * 3
+    assert Table(path).notes == ["skipping up to line 2", "skipping the totals in line 11"]
 
 
 def test_a_file_with_no_header_takes_the_names_given(path):
@@ -125,6 +133,12 @@ def test_a_file_with_no_header_takes_the_names_given(path):
         (b'a,b\n1,"open\n2,3\n', "line 2: a quotation mark opens a cell that runs to line 3"),
         (b"39,State-gov,no\n50,Private,yes\n", "line 1: .* looks like data.*--columns"),
         (b"x,p,no\ny,p,yes\nx,q,no\n", "line 1: .* looks like data"),
+        (b"a.jpg,cat\nb.jpg,dog\n", "line 1: .* looks like data"),
+        (b'a,b\n1,"\n2,"\n', "line 2: a quotation mark"),
+        (b"a,b\n1,5,x\n2,5,y\n", "line 2: got 3 values; expected 2"),
+        (b'a,b\n1.5,"3,75"\n' + b'2.5,"3,750"\n' * 20, "line 3: 'b' is '3,750', which is"),
+        (b'pick,b\n"1,4",1.101\n"2,5",1.202\n', "line 2: 'b' is '1.101', which is"),
+        (b"month;b\n01.2024;3.100\n", "line 2: 'b' is '3.100', which is"),
         (b"a;b\nx;3.750\n", r"line 2: 'b' is '3.750', which is 3.750 .* and 3750 "),
         (b"a;b\nx;1,5\ny;2,25\nz;3.5\n", "line 4: 'b' is '3.5' among numbers with a decimal comma"),
         (b"\xd0\xcf\x11\xe0\xa1\xb1", "old or encrypted Excel"),

@@ -10,7 +10,7 @@ import torch
 
 from conceptserve.bundle.manifest import NAME_PATTERN
 from conceptserve.errors import InvalidInputError, quoted
-from conceptserve.inputs.notations import Decimal
+from conceptserve.inputs.records import Decimal
 from conceptserve.inputs.tables import Hints
 from conceptserve.runtime.devices import DeviceChoice
 from conceptserve_training import progress

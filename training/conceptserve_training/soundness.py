@@ -13,7 +13,7 @@ from conceptserve_training.data.feed import Feed
 from conceptserve_training.family import Family
 
 _FEWEST = 30  # validation examples, to be sure of a failure
-_LEAST_GAIN = 0.01  # of the loss that the classes' frequencies alone give
+_LEAST_GAIN = 2  # nats over the classes' frequencies: what luck gives one time in twenty
 _SAME = 0.02  # of the distance between examples
 
 
@@ -29,7 +29,8 @@ def require_learning(model: Family, feed: Feed, checkpoint: Path) -> None:
     guessing = float((labels == counts.argmax()).double().mean())
     accuracy = float((logits.argmax(1) == labels).double().mean())
     noise = 2 * math.sqrt(guessing * (1 - guessing) / len(labels))
-    if accuracy > guessing + noise or F.cross_entropy(logits, labels) < (1 - _LEAST_GAIN) * prior:
+    gain = len(labels) * (prior - float(F.cross_entropy(logits, labels)))
+    if accuracy > guessing + noise or gain > _LEAST_GAIN:
         return
     message = (
         f"The model is stuck at chance: {accuracy:.1%} on validation data, where always "

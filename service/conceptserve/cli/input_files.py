@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import typer
+
 from conceptserve.bundle.manifest import ColumnSpec, TableSpec
 from conceptserve.errors import InvalidInputError, listed, quoted
 from conceptserve.inputs import images, tables
@@ -86,6 +88,8 @@ class InputReader:
 
     def _table(self, path: Path) -> Iterator[Item]:
         table = tables.Table(path, self._hints, self._spec)
+        if table.notes:
+            typer.echo(f"Reading {path}: {'; '.join(table.notes)}.", err=True)
         present = set(map(canonical, table.columns))
         if absent := [name for name in self._needed if canonical(name) not in present]:
             raise InvalidInputError(

@@ -9,10 +9,11 @@ from itertools import islice
 from pathlib import Path
 
 from conceptserve.errors import InvalidInputError
-from conceptserve.inputs.records import Record
+from conceptserve.inputs.records import Decimal, Record
 
 # A tie goes to the first: a file with semicolons may well have a decimal comma in every line.
 _DELIMITERS = {"\t": "tabs", ";": "semicolons", ",": "commas"}
+_USUAL_DECIMAL: dict[str, Decimal] = {",": "point", ";": "comma"}
 _MARKS = (
     *((mark, "UTF-32") for mark in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)),
     *((mark, "UTF-16") for mark in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)),
@@ -38,33 +39,43 @@ class DelimitedFile:
         self._delimiter = max(_DELIMITERS, key=lambda mark: _even_lines(sample, mark))
         if not _even_lines(sample, self._delimiter):
             self._delimiter = ","
-        self.usually_has_points = self._delimiter == ","
+        self.usual_decimal = _USUAL_DECIMAL.get(self._delimiter)
         self.notes = [self._encoding] if self._encoding != "utf-8-sig" else []
         self.notes += [_DELIMITERS[self._delimiter]] if self._delimiter != "," else []
 
     def records(self) -> Iterator[Record]:
-        reader = csv.reader(self._lines(), delimiter=self._delimiter, skipinitialspace=True)
-        width = 0
+        lines: list[str] = []  # of the current record
+
+        def remembered() -> Iterator[str]:
+            for line in self._lines():
+                lines.append(line)
+                yield line
+
+        reader = csv.reader(remembered(), delimiter=self._delimiter, skipinitialspace=True)
         while True:
-            line = reader.line_num + 1
+            number = reader.line_num + 1
+            lines.clear()
             try:
                 cells = next(reader)
             except StopIteration:
                 return
             except csv.Error:  # a cell of over 131,072 characters
-                yield Record(line, [], _open_quote(reader.line_num))
+                yield Record(number, [], _open_quote(reader.line_num))
                 continue
-            if reader.line_num > line and self._holds_rows(cells, width or len(cells)):
-                yield Record(line, [], _open_quote(reader.line_num))
+            if len(lines) > 1 and self._has_stray_quote(lines, cells):
+                yield Record(number, [], _open_quote(reader.line_num))
             elif any(cells := [cell.strip() for cell in cells]):
-                width = len(cells)
-                yield Record(line, cells)
+                yield Record(number, cells)
 
-    def _holds_rows(self, cells: list[str], width: int) -> bool:
-        """Whether a cell of several lines is really rows, which a stray quote has swallowed."""
-        lines = [line for cell in cells for line in cell.splitlines()[1:] if line.strip()]
-        whole = sum(line.count(self._delimiter) >= width - 1 for line in lines)
-        return 2 * whole > len(lines)
+    def _has_stray_quote(self, lines: list[str], cells: list[str]) -> bool:
+        """Whether a record of several lines is really rows, which a quotation mark swallowed."""
+        try:
+            next(csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True, strict=True))
+        except csv.Error:
+            return True
+        # Two ditto marks close each other.
+        ends = (self._delimiter, "\n", "\r")
+        return any(c.startswith(ends) and c.endswith(ends) and self._delimiter in c for c in cells)
 
     def _lines(self) -> Iterator[str]:
         try:

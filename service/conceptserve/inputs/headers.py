@@ -3,7 +3,9 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 from itertools import pairwise
+from pathlib import PurePath
 
+from conceptserve.inputs import images
 from conceptserve.inputs.notations import is_number
 from conceptserve.inputs.records import Record
 from conceptserve.inputs.rows import canonical, is_missing_number
@@ -18,12 +20,17 @@ def find_header(sample: Sequence[Record], expected: Collection[str]) -> int:
     sizes = Counter(size for size in map(_filled, sample) if size > 1)
     usual = max(sizes, key=lambda size: (sizes[size], size), default=1)
     index = next(i for i, record in enumerate(sample) if not _is_title(record, usual))
-    # A longer title, or a row of group names, shows by the full row of words beneath it.
+    # A title may hold the delimiter, and is then shorter than the row of words beneath it.
+    width = Counter(len(record.cells) for record in sample[index:]).most_common(1)[0][0]
+    full = next(i for i in range(index, len(sample)) if len(sample[i].cells) >= width)
+    if _filled(sample[full]) > _filled(sample[index]) and _is_words(sample[full]):
+        index = full
+    # A padded title, or a row of group names, shows by the full row of words beneath it.
     while (
         index + 2 < len(sample)
         and _filled(sample[index]) < _filled(sample[index + 1]) >= usual
         and _numeric_columns(sample[index + 2 :])
-        and not any(is_number(c) or (c and is_missing_number(c)) for c in sample[index + 1].cells)
+        and _is_words(sample[index + 1])
     ):
         index += 1
     return index
@@ -42,6 +49,8 @@ def find_first_row(sample: Sequence[Record], names: Sequence[str]) -> int:
 def looks_like_data(header: Record, rows: Sequence[Record]) -> bool:
     """Columns may be named 0, 1, 2 or after years, so numbers that count evenly up are names."""
     cells, rows = header.cells, [row for row in rows if len(row.cells) == len(header.cells)]
+    if any(PurePath(cell).suffix.lower() in images.SUFFIXES for cell in cells):
+        return True
     if numeric := _numeric_columns(rows):
         numbers = [cells[index] for index in numeric if not is_missing_number(cells[index])]
         numbers_above = [cell for cell in numbers if is_number(cell)]
@@ -55,6 +64,20 @@ def looks_like_data(header: Record, rows: Sequence[Record]) -> bool:
     others = [row for row in rows if row.cells != cells]
     recurring = [c for i, c in enumerate(cells) if c and any(row.cells[i] == c for row in others)]
     return 2 * len(recurring) > len(cells)
+
+
+def has_row_names(header: Record, rows: Sequence[Record]) -> bool:
+    """R writes a name before each row, and none above them."""
+    is_longer = all(len(row.cells) == len(header.cells) + 1 for row in rows)
+    return (
+        is_longer
+        and any(r.cells[-1] for r in rows)
+        and len({r.cells[0] for r in rows}) == len(rows)
+    )
+
+
+def _is_words(record: Record) -> bool:
+    return not any(is_number(cell) or is_missing_number(cell) for cell in record.cells if cell)
 
 
 def _filled(record: Record) -> int:

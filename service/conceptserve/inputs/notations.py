@@ -3,15 +3,14 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import Literal
+from typing import NamedTuple
 
 from conceptserve.errors import InvalidInputError, quoted
-from conceptserve.inputs.records import Exact
+from conceptserve.inputs.records import Decimal, Exact
 from conceptserve.inputs.rows import is_missing_number
 
-Decimal = Literal["point", "comma"]
-
 _ENOUGH = 1000  # cells, to know what a column holds
+_MANY = 3  # columns, to overrule what is usual in a kind of file
 _GAPS = " '’\u00a0\u202f\u2009"
 _NOT_PLAIN = re.compile(f"[,−{_GAPS}]")
 
@@ -47,7 +46,7 @@ class ColumnNotation:
     """What one column's cells show of its notation. 1,5 and 0.125 show it, and 1,500 doesn't."""
 
     def __init__(self) -> None:
-        self._numbers = self._words = 0
+        self._numbers = self._words = self._ambiguous = 0
         self._votes: Counter[Decimal] = Counter()
         self._has_marks = self._has_points = False
 
@@ -67,6 +66,8 @@ class ColumnNotation:
                 self._numbers += count
                 if len(found) == 1:
                     self._votes[next(iter(found))] += count
+                elif found["point"] != found["comma"]:
+                    self._ambiguous += count
             elif not is_missing_number(text):
                 self._words += count
 
@@ -78,13 +79,41 @@ class ColumnNotation:
     def decimal(self) -> Decimal | None:
         return max(_PATTERNS, key=lambda decimal: self._votes[decimal]) if self._votes else None
 
-    def needs_rewriting(self, decimal: Decimal | None, usually_has_points: bool) -> bool:
-        takes_points = decimal == "point" or (decimal is None and usually_has_points)
+    @property
+    def is_sure(self) -> bool:
+        """One 3,75 among many like 3,750 may be a slip."""
+        return 10 * self._votes.total() > self._ambiguous
+
+    def needs_rewriting(self, notation: "Notation") -> bool:
+        takes_points = notation.decimal == "point" or notation.assumes_points
         return self._has_marks or (self._has_points and not takes_points)
 
 
-def rewritten(text: str, decimal: Decimal | None, usually_has_points: bool) -> str:
+class Notation(NamedTuple):
+    decimal: Decimal | None  # None if the file doesn't settle it
+    assumes_points: bool = False  # whether 1.250 is then a decimal, since nothing speaks against it
+
+
+def settle(columns: Sequence[ColumnNotation], usual: Decimal | None) -> list[Notation]:
+    """A column that is unsure takes the others' mark, if all that there is to go by agrees."""
+    sure = [column.decimal for column in columns if column.is_sure and column.is_numeric]
+    notations = []
+    for column in columns:
+        signs = [
+            sign for sign in (column.decimal, *sure, None if len(sure) >= _MANY else usual) if sign
+        ]
+        if column.is_sure:
+            notations.append(Notation(column.decimal))
+        elif len(set(signs)) == 1 and (sure or len(signs) > 1):
+            notations.append(Notation(signs[0]))
+        else:
+            notations.append(Notation(None, assumes_points=signs == ["point"] == [usual]))
+    return notations
+
+
+def rewritten(text: str, notation: Notation) -> str:
     """A number as Python reads it. Anything else stays as it is."""
+    decimal = notation.decimal
     if type(text) is Exact or not (found := readings(text)):
         return text
     if decimal in found:
@@ -95,10 +124,10 @@ def rewritten(text: str, decimal: Decimal | None, usually_has_points: bool) -> s
         )
     if len(set(found.values())) == 1:
         return next(iter(found.values()))
-    if usually_has_points and "," not in text:
+    if notation.assumes_points and "," not in text:
         return found["point"]
     raise InvalidInputError(
         f"is {quoted(text)}, which is {found['point']} with a decimal point and {found['comma']} "
-        "with a decimal comma, and no other number shows which; say with --decimal point or "
-        "--decimal comma"
+        "with a decimal comma, and the other numbers don't settle it; say with --decimal point "
+        "or --decimal comma"
     )

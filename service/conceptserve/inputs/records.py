@@ -1,7 +1,9 @@
 """A table's file as lines of cells, before any of them is taken for a header."""
 
 from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
+
+Decimal = Literal["point", "comma"]
 
 
 class Record(NamedTuple):
@@ -19,7 +21,7 @@ class Exact(str):
 class RecordFile(Protocol):
     unit: str  # what a record's number counts: "line" or "row"
     notes: list[str]  # on what was assumed
-    usually_has_points: bool  # whether 1.234 may be taken for a decimal, if nothing says otherwise
+    usual_decimal: Decimal | None  # in files of its kind
 
     def records(self) -> Iterator[Record]:
         """From the start, in constant memory, without the empty ones."""

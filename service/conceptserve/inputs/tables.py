@@ -10,8 +10,8 @@ from conceptserve.bundle.manifest import TableSpec
 from conceptserve.errors import InvalidInputError, listed
 from conceptserve.inputs import headers
 from conceptserve.inputs.delimited import DelimitedFile
-from conceptserve.inputs.notations import ColumnNotation, Decimal, rewritten
-from conceptserve.inputs.records import Record, RecordFile
+from conceptserve.inputs.notations import ColumnNotation, Notation, rewritten, settle
+from conceptserve.inputs.records import Decimal, Record, RecordFile
 from conceptserve.inputs.rows import canonical
 from conceptserve.inputs.typed_tables import ParquetFile, Workbook
 
@@ -22,6 +22,7 @@ SUFFIXES = frozenset(
 
 _SAMPLE = 100  # records in which to find the header
 _CHUNK = 4096
+_TOTALS = frozenset({"total", "totals", "total:", "grand total", "sum"})
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,8 @@ class Table:
         self.notes = list(self._file.notes)
         self._names, self._start = self._find_names(hints, spec)
         self.columns = [name for name in self._names if name]
-        self._decimals = self._find_decimals(hints, spec)
+        self._totals: int | None = None  # the number of a last row that only sums the others
+        self._notations = self._survey(hints, spec)
 
     def place(self, line: int) -> str:
         return f"{self.path}, {self._file.unit} {line}"
@@ -69,9 +71,9 @@ class Table:
     def _row(self, cells: list[str], problem: str) -> dict[str, str]:
         if problem:
             raise InvalidInputError(problem)
-        for index, decimal in self._decimals.items():
+        for index, notation in self._notations.items():
             try:
-                cells[index] = rewritten(cells[index], decimal, self._file.usually_has_points)
+                cells[index] = rewritten(cells[index], notation)
             except InvalidInputError as error:
                 raise InvalidInputError(f"{self._names[index]!r} {error}") from None
         row = dict(zip(self._names, cells, strict=False))
@@ -82,6 +84,8 @@ class Table:
         names, width = self._names, len(self._names)
         for record in islice(self._file.records(), self._start, None):
             cells = record.cells
+            if record.line == self._totals:
+                return
             if not record.problem and (len(cells) < width or any(cells[width:])):
                 fix = "; put quotes around a cell that holds the delimiter" * (len(cells) > width)
                 yield record._replace(
@@ -111,6 +115,10 @@ class Table:
                 [" ".join(cell.split()) for cell in header.cells],
                 self.place(header.line),
             )
+            if self._file.usual_decimal != "point" and headers.has_row_names(
+                header, sample[start:]
+            ):
+                names.insert(0, "")  # between commas, the extra cell may be a number's decimals
             is_known = set(map(canonical, expected)) & set(map(canonical, names))
             if not is_known and headers.looks_like_data(header, sample[start:]):
                 raise InvalidInputError(
@@ -132,28 +140,31 @@ class Table:
                 self.notes.append(f"leaving out column {index + 1}, which has no name")
         return names, start
 
-    def _find_decimals(self, hints: Hints, spec: TableSpec | None) -> dict[int, Decimal | None]:
-        """By each column that needs rewriting. One that doesn't show its own follows the others."""
-        columns = [ColumnNotation() for _ in self._names]
-        rows = (record.cells for record in self._records() if not record.problem)
-        while chunk := list(islice(rows, _CHUNK)):
-            for column, cells in zip(columns, zip(*chunk, strict=False), strict=False):
+    def _survey(self, hints: Hints, spec: TableSpec | None) -> dict[int, Notation]:
+        """Finds any totals, and returns the notation of each column that needs rewriting."""
+        columns, totals = [ColumnNotation() for _ in self._names], []
+        records, count, last = (record for record in self._records() if not record.problem), 0, 0
+        while chunk := list(islice(records, _CHUNK)):
+            count, last = count + len(chunk), chunk[-1].line
+            totals += [r.line for r in chunk if next(filter(None, r.cells)).lower() in _TOTALS][:2]
+            by_column = zip(*(record.cells for record in chunk), strict=False)
+            for column, cells in zip(columns, by_column, strict=False):
                 column.add(cells)
-        shown = {column.decimal for column in columns if column.is_numeric} - {None}
-        common = shown.pop() if len(shown) == 1 else None
+        if totals == [last] and count > 2:
+            self._totals = last
+            self.notes.append(f"skipping the totals in {self._file.unit} {last}")
+
         wanted = spec and {canonical(c.name) for c in spec.columns if not c.categories}
-        decimals = {}
-        for index, (name, column) in enumerate(zip(self._names, columns, strict=True)):
-            decimal = hints.decimal or column.decimal or common
+        notations = {}
+        for index, notation in enumerate(settle(columns, self._file.usual_decimal)):
+            name, column = self._names[index], columns[index]
+            notation = Notation(hints.decimal) if hints.decimal else notation
             is_numeric = column.is_numeric if wanted is None else canonical(name) in wanted
-            if (
-                name
-                and is_numeric
-                and column.needs_rewriting(decimal, self._file.usually_has_points)
-            ):
-                decimals[index] = decimal
-        self.notes += ["decimal commas"] if "comma" in decimals.values() else []
-        return decimals
+            if name and is_numeric and column.needs_rewriting(notation):
+                notations[index] = notation
+        if commas := [self._names[i] for i, one in notations.items() if one.decimal == "comma"]:
+            self.notes.append(f"decimal commas in {listed(commas)}")
+        return notations
 
 
 def _open(path: Path) -> RecordFile:

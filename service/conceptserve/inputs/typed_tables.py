@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from conceptserve.errors import ConceptServeError, InvalidInputError
-from conceptserve.inputs.records import Exact, Record
+from conceptserve.inputs.records import Decimal, Exact, Record
 
 
 class Workbook:
     """The first visible sheet that isn't empty, with each formula's saved result."""
 
-    unit, usually_has_points = "row", True
+    unit = "row"
+    usual_decimal: Decimal | None = "point"
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -52,7 +53,8 @@ def _sheet_records(sheet: Any) -> Iterator[Record]:
 class ParquetFile:
     """The column names are record 0."""
 
-    unit, usually_has_points = "row", True
+    unit = "row"
+    usual_decimal: Decimal | None = "point"
 
     def __init__(self, path: Path) -> None:
         self._path = path

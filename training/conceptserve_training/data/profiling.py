@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import suppress
 
@@ -34,6 +34,13 @@ def find_classes(source: Source) -> tuple[str, ...]:
     column = source.label_column
     where = f"in the label column {column!r}" if column else "in the training data"
     hint = "; name the right column with --label" if column else ""
+    if merged := _merged(set(labels), canonical_label):
+        if not column:  # a person named each of them on purpose
+            raise InvalidInputError(
+                f"got the classes {listed(merged)}, whose names count as the same; "
+                "join them, or give them names that differ in more than case"
+            )
+        progress.say(f"Reading {listed(merged)} as one class, and any others that are spelt alike.")
     if len(classes) < 2:
         raise InvalidInputError(
             f"got only the class {listed(classes)} {where}; expected two or more{hint}"
@@ -58,7 +65,7 @@ def profile_table(examples: Sequence[Example], without: Container[str] = ()) -> 
             origin = next(e.origin for e in examples if (e.cells or {})[name] == stray.text)
             raise InvalidInputError(
                 f"{origin}: {name!r} is {quoted(stray.text)} in a column of numbers; expected a "
-                "finite number, or an empty cell"
+                f"finite number, or an empty cell. Correct it, or pass --without {name!r}"
             ) from None
         if isinstance(column, str):
             progress.warn(f"Leaving out the column {name!r}: {column}.")
@@ -111,8 +118,17 @@ def _profile_column(name: str, cells: Counter[str]) -> tuple[ColumnSpec | str, i
     # Reading these as categories would hide a mistake, and lose the numbers' order. A few codes
     # beside a common word, as in 1, 2, "more", are categories.
     is_stray = words.total() <= max(1, filled.total() // 100) or len(numbers) > 10
+    if numbers and (infinite := [text for text in words if parse_number(text) is not None]):
+        raise _StrayCellError(infinite[0])
     if is_stray and words.total() < numbers.total():
-        raise _StrayCellError(min(words, key=is_number, default=""))
+        raise _StrayCellError(min(words, key=is_number))
+    if len(numbers) > 3:
+        progress.warn(
+            f"{name!r} is read as categories, since it has {listed(words, limit=3)} among its "
+            "numbers. If that means missing, leave those cells empty."
+        )
+    if merged := _merged(filled, canonical):
+        progress.say(f"Reading {listed(merged)} as one value of {name!r}.")
     if len(words) > 5 and 2 * len(odd := list(filter(_NEARLY_A_NUMBER.fullmatch, words))) > len(
         words
     ):
@@ -128,6 +144,14 @@ def _profile_column(name: str, cells: Counter[str]) -> tuple[ColumnSpec | str, i
         )
     kept = sorted(categories[:_MAX_CATEGORIES], key=canonical)
     return ColumnSpec(name=name, categories=tuple(kept)), gaps
+
+
+def _merged(texts: Iterable[str], key: Callable[[str], str]) -> list[str]:
+    """The first few different texts that count as one value, if there are any."""
+    groups = defaultdict(list)
+    for text in sorted(texts):
+        groups[key(text)].append(text)
+    return next((group for group in groups.values() if len(group) > 1), [])
 
 
 def spellings(texts: Iterable[str], key: Callable[[str], str] = canonical) -> list[str]:

@@ -9,6 +9,7 @@ from conceptserve.errors import InvalidInputError, listed
 from conceptserve.inputs import images, tables
 from conceptserve.inputs.files import visible
 from conceptserve.inputs.tables import NO_HINTS, Hints, Table
+from conceptserve_training import progress
 from conceptserve_training.data.examples import Source, Split, split_named
 from conceptserve_training.data.layouts.folders import read_folders
 from conceptserve_training.data.layouts.idx import read_idx
@@ -57,9 +58,14 @@ def _read_split_files(
     splits: dict[Path, Split], label_column: str | None, open_table: Callable[[Path], Table]
 ) -> Source:
     """The training file decides which column is the label."""
-    kinds = [(file.stem, split) for file, split in splits.items()]
-    if twice := [file.name for file in splits if kinds.count((file.stem, splits[file])) > 1]:
-        raise InvalidInputError(f"got {listed(twice)}, in two formats; expected one of them")
+    if twice := [file.name for file in splits if [*splits.values()].count(splits[file]) > 1]:
+        raise InvalidInputError(
+            f"got {listed(twice)}, named after the same split; expected one file for each. "
+            "Join them, or move the others away"
+        )
+    progress.say(
+        f"Splits: {', '.join(f'{name} from {file.name}' for file, name in splits.items())}."
+    )
     first, *others = sorted(splits, key=lambda file: splits[file] != "train")
     source = read_table(open_table(first), label_column, "train")
     for file in others:

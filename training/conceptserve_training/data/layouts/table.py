@@ -42,7 +42,7 @@ def read_table(table: Table, label_column: str | None, split: Split | None = Non
             if is_missing(label):
                 raise InvalidInputError(
                     f"{origin}: the label {label_column!r} is {quoted(label)}; expected a class. "
-                    "Fill it in or remove the row"
+                    "Fill it in, remove the row, or name another column with --label"
                 )
             label = sys.intern(whole[1] if (whole := _WHOLE.fullmatch(label)) else str(label))
             if split_column and not (split := SPLIT_NAMES.get(canonical(row[split_column]))):
