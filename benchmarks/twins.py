@@ -46,8 +46,9 @@ def relevances(digits: Path, out: Path) -> Twins:
 def leakage(digits: Path, out: Path) -> Twins:
     """Parity from the concepts "is a 4" and "is a 5" (Mahinpei et al., 2021).
 
-    The second model learns them from those two digits alone, and its head reads their
-    probabilities. The third has every label, but trains jointly and cares little for them.
+    The second model learns them from those two digits alone, reads their probabilities, and is
+    tested on the other digits. The third has every label, but trains jointly and cares little
+    for them.
     """
     for name, settings in (
         ("hard", {"hard": True}),
@@ -55,7 +56,9 @@ def leakage(digits: Path, out: Path) -> Twins:
         ("joint", {"mode": "joint", "concept_weight": 0.1}),
     ):
 
-        def cells(digit: int, split: str, name: str = name) -> dict[str, object]:
+        def cells(digit: int, split: str, name: str = name) -> dict[str, object] | None:
+            if name == "two-digits" and split == "test" and digit in (4, 5):
+                return None
             known = name != "two-digits" or split == "test" or digit in (4, 5)
             concepts = {f"is_{n}": int(digit == n) if known else "" for n in (4, 5)}
             return concepts | {"label": "odd" if digit % 2 else "even"}
@@ -91,7 +94,7 @@ def _train(family, data: Path, name: str, out: Path, **settings: object) -> Path
 
 
 def _image_list(digits: Path, target: Path, cells) -> Path:
-    """`cells` gives the other columns from an example's digit and split."""
+    """`cells` gives the other columns from an example's digit and split, or None to drop it."""
     examples, rows = read_source(digits).examples, []
     (target.parent / "images").mkdir(parents=True, exist_ok=True)
     for split in ("train", "test"):
@@ -101,7 +104,8 @@ def _image_list(digits: Path, target: Path, cells) -> Path:
                 shutil.copyfile(example.content, target.parent / path)
             else:
                 Image.fromarray(example.content).save(target.parent / path)
-            rows.append({"path": path, "split": split} | cells(int(example.label), split))
+            if own := cells(int(example.label), split):
+                rows.append({"path": path, "split": split} | own)
     with target.open("w", newline="") as file:
         writer = csv.DictWriter(file, list(rows[0]))
         writer.writeheader()

@@ -152,6 +152,10 @@ def test_what_is_ambiguous_or_broken_is_refused(path, data, message):
         rows_of(path, data)
 
 
+def test_windows_text_that_is_utf8_by_chance_is_read(path):
+    assert rows_of(path, "a,b\n1,été\n2,CAFÉ\xa0!\n".encode("cp1252"))[1]["b"] == "CAFÉ\xa0!"
+
+
 def test_a_late_row_can_settle_the_notation_and_the_encoding(path):
     text = "a;b\n" + "x;1.250\n" * 10_000 + "é;0,5\n"
     rows = rows_of(path, text.encode("cp1252"))

@@ -20,7 +20,8 @@ _MARKS = (
 )
 _SAMPLE = 200  # lines
 _UNDECODED = re.compile("[\udc80-\udcff]")
-_DECODED = re.compile("[^\x00-\x7f\udc80-\udcff]")
+# Windows-1252 can be valid UTF-8 by chance, as in "É\xa0", but then gives one stray character.
+_DECODED = re.compile("[\xa0-\u017f\u2000-\u20cf]|[^\x00-\x7f\udc80-\udcff]{2}")
 # No word of a language that Windows-1252 is for has this many such letters in a row.
 _OTHER_SCRIPT = re.compile("[\udc81\udc8d\udc8f\udc90\udc9d]|[\udc80-\udcff]{5}")
 _RESAVE = "save it as 'CSV UTF-8'"

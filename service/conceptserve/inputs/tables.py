@@ -142,17 +142,18 @@ class Table:
 
     def _survey(self, hints: Hints, spec: TableSpec | None) -> dict[int, Notation]:
         """Finds any totals, and returns the notation of each column that needs rewriting."""
-        columns, totals = [ColumnNotation() for _ in self._names], []
-        records, count, last = (record for record in self._records() if not record.problem), 0, 0
+        columns = [ColumnNotation() for _ in self._names]
+        recent: list[Record] = []
+        records = (record for record in self._records() if not record.problem)
         while chunk := list(islice(records, _CHUNK)):
-            count, last = count + len(chunk), chunk[-1].line
-            totals += [r.line for r in chunk if next(filter(None, r.cells)).lower() in _TOTALS][:2]
+            recent = [*recent[-_SAMPLE:], *chunk]
             by_column = zip(*(record.cells for record in chunk), strict=False)
             for column, cells in zip(columns, by_column, strict=False):
                 column.add(cells)
-        if totals == [last] and count > 2:
-            self._totals = last
-            self.notes.append(f"skipping the totals in {self._file.unit} {last}")
+        totals = [r.line for r in recent if any(cell.lower() in _TOTALS for cell in r.cells)]
+        if len(recent) > 2 and totals == [recent[-1].line] and not _is_known(recent[-1], spec):
+            self._totals = totals[0]
+            self.notes.append(f"skipping the totals in {self._file.unit} {totals[0]}")
 
         wanted = spec and {canonical(c.name) for c in spec.columns if not c.categories}
         notations = {}
@@ -165,6 +166,14 @@ class Table:
         if commas := [self._names[i] for i, one in notations.items() if one.decimal == "comma"]:
             self.notes.append(f"decimal commas in {listed(commas)}")
         return notations
+
+
+def _is_known(record: Record, spec: TableSpec | None) -> bool:
+    """Whether the record's word for a total is one of a model's categories."""
+    known = (
+        {canonical(name) for column in spec.columns for name in column.categories} if spec else ()
+    )
+    return any(cell.lower() in _TOTALS and cell.lower() in known for cell in record.cells)
 
 
 def _open(path: Path) -> RecordFile:
