@@ -59,7 +59,7 @@ def test_only_the_needed_outputs_are_copied_back(runs, models, digit_files):
     model.predict(digit_files[0], omit_similarity_maps=True)
     assert runs[-1][1] == [(1, 4), (1, concepts), (1, concepts), (1,)]
     model.predict(digit_files[0])
-    assert runs[-1][1] == [(1, 4), (1, concepts), (1, concepts), (1, concepts, 4, 4)]
+    assert runs[-1][1] == [(1, 4), (1, concepts), (1, concepts), (1,), (1, concepts, 4, 4)]
 
 
 def test_a_silent_fallback_to_the_cpu_is_noticed(driver, models, monkeypatch, caplog):

@@ -17,10 +17,11 @@ from conceptserve import DeviceError, InvalidInputError
 from conceptserve.bundle.reading import open_bundle
 from conceptserve_training import devices, journal, pipeline, train
 from conceptserve_training.curves import read_curves
-from conceptserve_training.data import disk_array
+from conceptserve_training.data import disk_array, easy
 from conceptserve_training.data.feed import Feed
 from conceptserve_training.families import linear
 from conceptserve_training.families.protopnet import ProtoPNet
+from conceptserve_training.networks.backbones import TimmBackbone
 from conceptserve_training.survey import Survey
 from conceptserve_training.trainer import fit
 from every_family import RUNS, prepared
@@ -201,3 +202,16 @@ def test_a_model_exports_under_the_gpus_settings(penguins_csv, where, monkeypatc
     monkeypatch.setattr(pipeline, "repeatably", lambda device: devices.repeatably(GPU))
     bundle = train(Plain, penguins_csv, label="species", **where)
     assert open_bundle(bundle).manifest.metrics["test_accuracy"] > 0.9
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch finds no GPU")
+@pytest.mark.parametrize("name", RUNS)
+def test_what_a_real_gpu_trains_passes_the_exports_checks(name, tmp_path, where, monkeypatch):
+    family, kind, settings = RUNS[name]
+    data = easy.write(kind, tmp_path, with_concepts="concepts" in settings)
+    monkeypatch.setattr(pipeline, "require_learning", lambda *_: None)  # the runs are very short
+    monkeypatch.setattr(TimmBackbone, "load_pretrained", lambda _: None)
+    manifest = open_bundle(train(family, data, settings=settings, device="cuda", **where)).manifest
+    if manifest.patch_grid:
+        assert min(concept.exemplars[0].activation for concept in manifest.concepts) > 0.999

@@ -48,8 +48,9 @@ class InputReader:
     def read(self, argument: str) -> Iterator[Item]:
         try:
             yield from self._read(argument)
-        except InvalidInputError as error:
-            yield Item(argument, error)
+        except InvalidInputError as error:  # the item's source names the file already
+            message = str(error).removeprefix(f"{Path(argument)} is ")
+            yield Item(argument, InvalidInputError(message.removeprefix(f"{Path(argument)}, ")))
         except OSError as error:
             yield Item(argument, InvalidInputError(f"can't read it: {error.strerror}"))
 
@@ -95,8 +96,11 @@ class InputReader:
             raise InvalidInputError(
                 f"it has no column {listed(absent)}; got {listed(table.columns, absent[0])}"
             )
+        line = None
         for line, row in table.rows():
             yield Item(table.place(line), row if isinstance(row, Exception) else dict(row))
+        if line is None:
+            raise InvalidInputError("it has a header but no rows")
 
 
 def _json_row(text: str | bytes) -> dict[str, object] | InvalidInputError:

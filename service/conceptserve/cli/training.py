@@ -53,7 +53,7 @@ def train(
         ),
     ] = None,
     class_concepts: Annotated[
-        Path | None, typer.Option(help="cbm and whitening: a CSV file of concept labels by class.")
+        Path | None, typer.Option(help="cbm and whitening: a table of concept labels by class.")
     ] = None,
     concepts_from: Annotated[
         Path | None, typer.Option(help="senn: use the concepts of this cbm's checkpoint.")
