@@ -2,9 +2,9 @@
 
 import csv
 import shutil
+from contextlib import suppress
 from importlib.resources import files
 
-import hypothesis
 import numpy as np
 import pytest
 from PIL import Image
@@ -15,8 +15,11 @@ from conceptserve.cli.demo import demo_directory
 from conceptserve.inputs.images import encode_image
 from servers import serving
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-hypothesis.settings.load_profile("seeded")
+with suppress(ModuleNotFoundError):  # the GPU tests run without it
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
 
 TABLE_MODELS = ["table", "tree", "linear"]
 IMAGE_MODELS = ["learned", "cosine", "paper", "cbm", "whitening", "lent", "pcn", "protonet"]
