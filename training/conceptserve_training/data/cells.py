@@ -1,4 +1,4 @@
-"""A table's rows in a tenth of the memory that dicts would take."""
+"""A table's rows in far less memory than dicts would take."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
