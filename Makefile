@@ -7,7 +7,9 @@ PROTO := conceptserve/v1/prediction.proto
 # The oldest generator that we support: stubs refuse a runtime older than their generator.
 GRPCIO_TOOLS := 1.76.0
 PROTOC = .venv/protoc/bin/python -m grpc_tools.protoc -I protos \
-	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) $(PROTO)
+	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) $(PROTO) \
+	&& .venv/protoc/bin/python -m grpc_tools.protoc -I protos inference/open_inference.proto \
+	--descriptor_set_out=$(1)/conceptserve/v1/open_inference.binpb
 
 export ORT_DISABLE_TELEMETRY := 1
 

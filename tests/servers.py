@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import re
 import subprocess
 import sys
 import threading
@@ -15,8 +14,9 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 from conceptserve.predictor import Predictor
-from conceptserve.server.lifecycle import Addresses, running
+from conceptserve.server.lifecycle import running
 from conceptserve.server.settings import Settings
+from conceptserve.server.spawning import announced
 
 COMMAND = Path(sys.executable).with_name("conceptserve")
 
@@ -45,8 +45,8 @@ def serve_command(*arguments, env=None):
             log = ""
             for line in process.stderr:
                 log += line
-                if ready := re.search(r"ready: gRPC at (\S+), metrics at (\S+)/metrics", line):
-                    yield process, Addresses(*ready.groups()), log
+                if addresses := announced(line):
+                    yield process, addresses, log
                     return
             raise AssertionError(f"the server exited:\n{log}")
         finally:
@@ -79,11 +79,11 @@ def held(monkeypatch, model):
     """Stops a model's runs until the block ends. Yields the sizes of the batches begun."""
     batches, release, compute = [], threading.Event(), Predictor.compute
 
-    def waiting(self, tensors, maps=False):
+    def waiting(self, tensors, *wanted):
         if self.bundle.name == model and threading.current_thread().name.startswith("model"):
             batches.append(len(tensors))
             assert release.wait(120)
-        return compute(self, tensors, maps)
+        return compute(self, tensors, *wanted)
 
     monkeypatch.setattr(Predictor, "compute", waiting)
     try:

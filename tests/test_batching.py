@@ -22,17 +22,19 @@ def run_behind_a_held_job(jobs, cancel=()):
     async def scenario():
         model = HeldModel()
         batcher = Batcher(model, max_batch=3, name="test")
-        futures = batcher.submit([1])
+        futures = [batcher.submit([1])]
         assert await asyncio.to_thread(model.busy.wait, 30)  # it started with no one to wait for
-        for job in jobs:
-            futures += batcher.submit([job])
-        assert batcher.depth() == len(jobs)
+        runs = [job if isinstance(job, list) else [job] for job in jobs]
+        futures += map(batcher.submit, runs)
+        assert batcher.depth() == sum(map(len, runs))
         for index in cancel:
             futures[index].cancel()
         model.release.set()
         results = await asyncio.gather(*futures, return_exceptions=True)
         await batcher.close()
-        return model.batches, results
+        return model.batches, [
+            r for run in results for r in (run if isinstance(run, list) else [run])
+        ]
 
     return asyncio.run(scenario())
 
@@ -41,6 +43,12 @@ def test_a_lone_job_starts_at_once_and_the_rest_batch_up_behind_it():
     batches, results = run_behind_a_held_job([2, 4, 5, 8])
     assert batches == [[1], [2, 4, 5], [8]]
     assert results == [1, 0.5, 0.25, 0.2, 0.125]
+
+
+def test_jobs_that_came_together_stay_together():
+    batches, results = run_behind_a_held_job([2, [4, 5, 8], 10, [16, 20]])
+    assert batches == [[1], [2], [4, 5, 8], [10, 16, 20]]
+    assert results == [1 / job for batch in batches for job in batch]
 
 
 def test_a_job_that_breaks_its_batch_fails_alone():

@@ -50,14 +50,14 @@ def test_a_reply_that_doesnt_add_up_is_withheld_and_counted(
 
 
 def test_the_client_checks_the_sum_for_itself(client, penguin_rows, monkeypatch):
-    reply = Explainer.reply
+    replies = Explainer.replies
 
     def tampered(self, *arguments):
-        message = reply(self, *arguments)
+        (message,) = replies(self, *arguments)
         message.explanation.remainder += 1e-3
-        return message
+        return [message]
 
-    monkeypatch.setattr(Explainer, "reply", tampered)
+    monkeypatch.setattr(Explainer, "replies", tampered)
     with pytest.raises(SumMismatchError):
         client.predict("table", penguin_rows[0])
     assert isinstance(client.predict_batch("table", penguin_rows[:1])[0], SumMismatchError)

@@ -61,14 +61,14 @@ def assert_same_explanation(actual, expected):
 
 
 def test_the_arithmetic_runs_on_the_gpu(bundle, monkeypatch, tmp_path):
-    options = sessions._options
+    options = sessions.session_options
 
     def profiled(threads):
         result = options(threads)
         result.enable_profiling, result.profile_file_prefix = True, str(tmp_path / "profile")
         return result
 
-    monkeypatch.setattr(sessions, "_options", profiled)
+    monkeypatch.setattr(sessions, "session_options", profiled)
     slot = sessions._Slot(bundle.path / "model.onnx", bundle.manifest.input, size=4)
     events = json.loads((tmp_path / slot._session.end_profiling()).read_text())
     kernels = [event["args"] for event in events if "provider" in event.get("args", {})]

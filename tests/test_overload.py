@@ -121,9 +121,14 @@ def test_expired_and_cancelled_work_is_never_run(directory, garment, monkeypatch
 
 
 def test_a_lone_call_passes_a_long_batch(directory, garment, monkeypatch):
-    order, reply = [], Explainer.reply
+    order, replies = [], Explainer.replies
+
+    def noted(self, outputs, inputs, question, rerun):
+        order.extend([question.top_k] * len(inputs))
+        return replies(self, outputs, inputs, question, rerun)
+
     with crowd(directory) as (server, client, pool):
-        monkeypatch.setattr(Explainer, "reply", lambda *a: order.append(a[-2].top_k) or reply(*a))
+        monkeypatch.setattr(Explainer, "replies", noted)
         with held(monkeypatch, "fashion") as batches:
             long = pool.submit(client.predict_batch, "fashion", [garment] * 600, top_k=1)
             eventually(lambda: batches)

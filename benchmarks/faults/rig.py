@@ -19,6 +19,7 @@ import numpy as np
 import conceptserve
 from conceptserve.bundle.reading import open_bundle
 from conceptserve.inputs.images import encode_image, image_from_pixels
+from conceptserve.server.spawning import announced
 from conceptserve.v1 import prediction_pb2 as pb
 
 MODEL = "model"
@@ -120,12 +121,11 @@ class Server:
             self.process = subprocess.Popen(command, stderr=stderr)
 
     def wait_until_ready(self) -> None:
-        pattern = r"ready: gRPC at (\S+), metrics at (\S+)/metrics"
-        while not (ready := re.search(pattern, self._log.read_text())):
+        while not (ready := announced(self._log.read_text())):
             if self.process.poll() is not None:
                 raise RuntimeError(f"the server exited:\n{self._log.read_text()}")
             time.sleep(0.05)
-        self.address, self._url = ready.groups()
+        self.address, self._url = ready.grpc, ready.metrics
 
     def get(self, path: str) -> str:
         with urllib.request.urlopen(self._url + path, timeout=30) as reply:

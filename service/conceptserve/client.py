@@ -2,15 +2,19 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import cycle
 from typing import Any, Self, Unpack
 
 import grpc
 from google.protobuf.message import Message
 
 from conceptserve import wire
-from conceptserve.connection import CHANNEL_OPTIONS, Attempts, Policy, Tls, channel_credentials
-from conceptserve.errors import InvalidInputError
+from conceptserve.connection import Attempts, Policy, Tls, open_channels
+from conceptserve.errors import ConceptServeError
+from conceptserve.jobs import Job, Part
 from conceptserve.results import Concept, ModelInfo, Prediction, Rejection
 from conceptserve.v1 import prediction_pb2 as pb
 from conceptserve.v1.prediction_pb2_grpc import PredictionServiceStub
@@ -24,6 +28,7 @@ class Client:
 
     `timeout` is each call's deadline in seconds. Within it, a call that finds the server
     unavailable or overloaded is repeated up to `retries` times. Failures raise a ConceptServeError.
+    Calls take turns over `connections`, each of which reaches one worker or replica.
     """
 
     def __init__(
@@ -34,13 +39,11 @@ class Client:
         retries: int = 4,
         token: str | None = None,
         tls: Tls | None = None,
+        connections: int = 1,
     ) -> None:
         self._policy = Policy(address, timeout, retries, token)
-        if tls:
-            self._channel = grpc.secure_channel(address, channel_credentials(tls), CHANNEL_OPTIONS)
-        else:
-            self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
-        self._stub = PredictionServiceStub(self._channel)
+        self._channels = open_channels(grpc, address, tls, connections)
+        self._stubs = cycle([PredictionServiceStub(channel) for channel in self._channels])
 
     def predict(
         self,
@@ -53,7 +56,7 @@ class Client:
     ) -> Prediction:
         """Classifies and explains an image (bytes or a path) or a row (a dict or numbers)."""
         request = _predict_request(model, version, input, options)
-        return wire.prediction(self._call(self._stub.Predict, request, request_id))
+        return wire.prediction(self._call("Predict", request, request_id))
 
     def predict_batch(
         self,
@@ -64,29 +67,51 @@ class Client:
         request_id: str = "",
         **options: Unpack[Options],
     ) -> list[Outcome]:
-        """Returns, for each input in order, its prediction or the error that it alone caused."""
-        batch = _Batch(model, version, inputs, options)
-        return batch.outcomes(self._call(self._stub.PredictBatch, batch.request, request_id))
+        """Returns, for each input in order, its prediction or the error that it met.
+
+        There may be any number. They go in several calls, all to the version that answers first.
+        """
+        job = Job(model, version, inputs, options)
+
+        def send(*parts: Part) -> None:
+            for part in parts:
+                try:
+                    job.succeeded(part, self._call("PredictBatch", job.request(part), request_id))
+                except ConceptServeError as error:
+                    send(*job.failed(part, error))
+
+        parts, window = job.parts(), len(self._channels) + 1
+        send(next(parts))
+        sending: deque[Future[None]] = deque()
+        with ThreadPoolExecutor(window) as pool:
+            for part in parts:
+                if len(sending) == window:
+                    sending.popleft().result()
+                sending.append(pool.submit(send, part))
+        for future in sending:
+            future.result()
+        return job.outcomes()
 
     def list_models(self) -> list[ModelInfo]:
-        reply = self._call(self._stub.ListModels, pb.ListModelsRequest())
+        reply = self._call("ListModels", pb.ListModelsRequest())
         return [wire.model_info(model) for model in reply.models]
 
     def list_rejections(self) -> list[Rejection]:
         """The versions in the server's directory that failed to load."""
-        reply = self._call(self._stub.ListModels, pb.ListModelsRequest())
+        reply = self._call("ListModels", pb.ListModelsRequest())
         return [wire.rejection(rejection) for rejection in reply.rejections]
 
     def get_model(self, model: str, *, version: int = 0) -> ModelInfo:
         request = pb.GetModelRequest(model=model, version=version)
-        return wire.model_info((self._call(self._stub.GetModel, request)).model)
+        return wire.model_info((self._call("GetModel", request)).model)
 
     def get_concept(self, model: str, concept_id: int, *, version: int = 0) -> Concept:
         request = pb.GetConceptRequest(model=model, version=version, concept_id=concept_id)
-        return wire.concept(self._call(self._stub.GetConcept, request))
+        return wire.concept(self._call("GetConcept", request))
 
     def close(self) -> None:
-        self._channel.close()
+        for channel in self._channels:
+            channel.close()
 
     def __enter__(self) -> Self:
         return self
@@ -94,9 +119,10 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _call(self, method: Any, request: Message, request_id: str = "") -> Any:
+    def _call(self, name: str, request: Message, request_id: str = "") -> Any:
         attempts = Attempts(self._policy, request, request_id)
         while True:
+            method = getattr(next(self._stubs), name)
             try:
                 return method(request, timeout=attempts.time_left(), metadata=attempts.metadata)
             except grpc.RpcError as failure:
@@ -115,15 +141,11 @@ class AsyncClient:
         retries: int = 4,
         token: str | None = None,
         tls: Tls | None = None,
+        connections: int = 1,
     ) -> None:
         self._policy = Policy(address, timeout, retries, token)
-        if tls:
-            self._channel = grpc.aio.secure_channel(
-                address, channel_credentials(tls), CHANNEL_OPTIONS
-            )
-        else:
-            self._channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
-        self._stub = PredictionServiceStub(self._channel)
+        self._channels = open_channels(grpc.aio, address, tls, connections)
+        self._stubs = cycle([PredictionServiceStub(channel) for channel in self._channels])
 
     async def predict(
         self,
@@ -135,7 +157,7 @@ class AsyncClient:
         **options: Unpack[Options],
     ) -> Prediction:
         request = _predict_request(model, version, input, options)
-        return wire.prediction(await self._call(self._stub.Predict, request, request_id))
+        return wire.prediction(await self._call("Predict", request, request_id))
 
     async def predict_batch(
         self,
@@ -146,27 +168,45 @@ class AsyncClient:
         request_id: str = "",
         **options: Unpack[Options],
     ) -> list[Outcome]:
-        batch = _Batch(model, version, inputs, options)
-        return batch.outcomes(await self._call(self._stub.PredictBatch, batch.request, request_id))
+        job = Job(model, version, inputs, options)
+
+        async def send(parts: Iterable[Part]) -> None:
+            for part in parts:
+                try:
+                    reply = await self._call("PredictBatch", job.request(part), request_id)
+                    job.succeeded(part, reply)
+                except ConceptServeError as error:
+                    await send(job.failed(part, error))
+
+        parts = job.parts()
+        await send([next(parts)])
+        senders = [asyncio.create_task(send(parts)) for _ in range(len(self._channels) + 1)]
+        try:
+            await asyncio.gather(*senders)
+        finally:
+            for sender in senders:
+                sender.cancel()
+        return job.outcomes()
 
     async def list_models(self) -> list[ModelInfo]:
-        reply = await self._call(self._stub.ListModels, pb.ListModelsRequest())
+        reply = await self._call("ListModels", pb.ListModelsRequest())
         return [wire.model_info(model) for model in reply.models]
 
     async def list_rejections(self) -> list[Rejection]:
-        reply = await self._call(self._stub.ListModels, pb.ListModelsRequest())
+        reply = await self._call("ListModels", pb.ListModelsRequest())
         return [wire.rejection(rejection) for rejection in reply.rejections]
 
     async def get_model(self, model: str, *, version: int = 0) -> ModelInfo:
         request = pb.GetModelRequest(model=model, version=version)
-        return wire.model_info((await self._call(self._stub.GetModel, request)).model)
+        return wire.model_info((await self._call("GetModel", request)).model)
 
     async def get_concept(self, model: str, concept_id: int, *, version: int = 0) -> Concept:
         request = pb.GetConceptRequest(model=model, version=version, concept_id=concept_id)
-        return wire.concept(await self._call(self._stub.GetConcept, request))
+        return wire.concept(await self._call("GetConcept", request))
 
     async def close(self) -> None:
-        await self._channel.close()
+        for channel in self._channels:
+            await channel.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -174,9 +214,10 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _call(self, method: Any, request: Message, request_id: str = "") -> Any:
+    async def _call(self, name: str, request: Message, request_id: str = "") -> Any:
         attempts = Attempts(self._policy, request, request_id)
         while True:
+            method = getattr(next(self._stubs), name)
             try:
                 return await method(
                     request, timeout=attempts.time_left(), metadata=attempts.metadata
@@ -195,26 +236,3 @@ def _predict_request(model: str, version: int, input: Input, options: Options) -
         options=asked,
         interventions=interventions,
     )
-
-
-class _Batch:
-    """A batch request. An input that can't even be sent, like a missing file, fails alone."""
-
-    def __init__(self, model: str, version: int, inputs: Iterable[Input], options: Options) -> None:
-        asked, interventions = wire.options_messages(options)
-        self.request = pb.PredictBatchRequest(
-            model=model, version=version, options=asked, interventions=interventions
-        )
-        self._unsent: dict[int, InvalidInputError] = {}
-        for index, value in enumerate(wire.each_input(inputs)):
-            try:
-                self.request.inputs.append(wire.input_message(value))
-            except InvalidInputError as error:
-                self._unsent[index] = error
-                self.request.inputs.add()  # keeps the server's numbering the same as the caller's
-
-    def outcomes(self, reply: pb.PredictBatchResponse) -> list[Outcome]:
-        return [
-            self._unsent.get(index) or wire.outcome(result)
-            for index, result in enumerate(reply.results)
-        ]

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
-from typing import cast
+from types import ModuleType
+from typing import Any, cast
 
 import grpc
 from google.protobuf.message import Message
@@ -22,7 +23,8 @@ from conceptserve.errors import (
     quoted,
 )
 
-CHANNEL_OPTIONS = [
+_CHANNEL_OPTIONS = [
+    ("grpc.use_local_subchannel_pool", 1),  # or a process's channels would share one connection
     ("grpc.max_receive_message_length", -1),
     # gRPC would wait from one second up to two minutes before it noticed a restarted server.
     ("grpc.initial_reconnect_backoff_ms", 100),
@@ -44,7 +46,17 @@ class Tls:
     key: str | os.PathLike[str] | None = None
 
 
-def channel_credentials(tls: Tls) -> grpc.ChannelCredentials:
+def open_channels(api: ModuleType, address: str, tls: Tls | None, count: int) -> list[Any]:
+    """`api` is grpc or grpc.aio. Each channel connects when it is first used."""
+    if not isinstance(count, int) or count < 1:
+        raise InvalidInputError(f"connections: got {quoted(count)}; expected 1 or more")
+    if not tls:
+        return [api.insecure_channel(address, _CHANNEL_OPTIONS) for _ in range(count)]
+    credentials = _channel_credentials(tls)
+    return [api.secure_channel(address, credentials, _CHANNEL_OPTIONS) for _ in range(count)]
+
+
+def _channel_credentials(tls: Tls) -> grpc.ChannelCredentials:
     if bool(tls.cert) != bool(tls.key):
         raise InvalidInputError("tls: got only one of cert and key; expected both or neither")
     try:
@@ -90,7 +102,7 @@ class Attempts:
 
     def pause_after(self, failure: grpc.RpcError) -> float:
         """Seconds to wait before the next try. Raises the typed error if there is to be none."""
-        error = self._typed(failure)
+        error = self.typed(failure)
         pause = _FIRST_PAUSE_SECONDS * 2.0 ** min(self._failures, 5)
         if isinstance(error, OverloadedError):
             pause = max(pause, error.retry_after)
@@ -106,7 +118,7 @@ class Attempts:
             raise error from None
         return pause
 
-    def _typed(self, failure: grpc.RpcError) -> ConceptServeError:
+    def typed(self, failure: grpc.RpcError) -> ConceptServeError:
         code, message = failure.code(), failure.details() or failure.code().name
         trailers = dict(cast(Iterable[tuple[str, str]], failure.trailing_metadata() or ()))
         hint = trailers.get(wire.RETRY_AFTER_MS, "")

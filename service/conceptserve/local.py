@@ -65,11 +65,8 @@ class LocalModel:
             except ConceptServeError as error:
                 outcomes[index] = error
         if decoded:
-            outputs = predictor.compute([one.tensor for one in decoded.values()], question.maps)
-            for row, (index, one) in enumerate(decoded.items()):
-                try:
-                    reply = predictor.explain(outputs, row, one, question)
-                    outcomes[index] = wire.prediction(reply)
-                except ConceptServeError as error:
-                    outcomes[index] = error
+            inputs = list(decoded.values())
+            replies = predictor.explain(predictor.compute_for(inputs, [question]), inputs, question)
+            for index, reply in zip(decoded, replies, strict=True):
+                outcomes[index] = reply if isinstance(reply, Exception) else wire.prediction(reply)
         return [outcomes[index] for index in range(len(batch))]

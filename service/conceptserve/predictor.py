@@ -1,7 +1,7 @@
 """One version of one model, loaded and checked. The server and `load` both answer through it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from io import BytesIO
 from time import perf_counter
 from zipfile import ZipFile
@@ -20,6 +20,9 @@ from conceptserve.bundle.manifest import (
     PEAK_PATCHES,
     PROFILE_FILE,
     RELEVANCES,
+    TOP_CONCEPTS,
+    TOP_RELEVANCES,
+    TOP_SIMILARITIES,
     ImageSpec,
     InputSpec,
 )
@@ -27,14 +30,14 @@ from conceptserve.bundle.reading import Bundle
 from conceptserve.errors import BundleError, ConceptServeError, DeviceError
 from conceptserve.explain.drift import Profile
 from conceptserve.explain.questions import Question, QuestionReader
-from conceptserve.explain.replies import Explainer
+from conceptserve.explain.replies import Explainer, Reply
 from conceptserve.inputs.decoding import Decoded, Decoder
 from conceptserve.runtime.devices import Device
 from conceptserve.runtime.sessions import Outputs, open_session
-from conceptserve.v1 import prediction_pb2 as pb
 
-# Relative to a tensor's largest value. Leaves room for another device's order of addition.
-REPLAY_TOLERANCE = 2e-3
+# Relative to a tensor's largest value. Leaves room for another device's order of addition, which in
+# a backbone of low precision changes how values round.
+REPLAY_TOLERANCES = {"float32": 2e-3, "fp16": 2e-2, "int8": 5e-2}
 
 
 class Predictor:
@@ -55,6 +58,7 @@ class Predictor:
         self.bundle = bundle
         self.device = device
         self.max_batch = max_batch or _default_max_batch(spec, device)
+        self.tolerance = REPLAY_TOLERANCES[manifest.precision]
         self.decoder = Decoder(spec)
         self.questions = QuestionReader(manifest, self.decoder.rows)
         self._explainer = Explainer(bundle, self.decoder.rows, self.questions)
@@ -68,6 +72,8 @@ class Predictor:
             self._varying.append(EXEMPLAR_DISTANCES)
         if manifest.novelty_threshold:
             self._varying.append(NOVELTY)
+        self._brief = [TOP_RELEVANCES if name == RELEVANCES else name for name in self._varying]
+        self._brief.append(TOP_CONCEPTS)
         try:
             model = bundle.path / MODEL_FILE
             self._session = open_session(model, spec, device, self.max_batch, threads, crowded)
@@ -90,20 +96,37 @@ class Predictor:
                 raise
             raise DeviceError(f"{bundle.path} runs on the CPU but not the GPU: {error}") from error
 
-    def compute(self, tensors: Sequence[np.ndarray] | np.ndarray, maps: bool = False) -> Outputs:
-        """Runs up to `max_batch` inputs. Similarity maps are large, so they come on request."""
-        names = [*self._varying, PATCH_SIMILARITIES] if maps else self._varying
+    def compute(
+        self, tensors: Sequence[np.ndarray] | np.ndarray, maps: bool = False, brief: bool = False
+    ) -> Outputs:
+        """Runs up to `max_batch` inputs. Similarity maps are large, so they come on request.
+
+        `brief` takes, of the maps and relevances, only what the graph's top terms need.
+        """
+        names = self._brief if brief else self._varying
+        if maps:
+            names = [*names, TOP_SIMILARITIES if brief else PATCH_SIMILARITIES]
         return self._session.run(np.array(tensors), names) | self.constants
+
+    def compute_for(self, inputs: Sequence[Decoded], questions: Collection[Question]) -> Outputs:
+        """Copies no more from the device than these questions need."""
+        top_terms = self.bundle.manifest.top_terms
+        maps = any(question.maps for question in questions)
+        brief = all(question.is_plain(top_terms) for question in questions)
+        return self.compute([decoded.tensor for decoded in inputs], maps, brief)
 
     def each_batch(self, tensors: np.ndarray) -> Iterator[Outputs]:
         for start in range(0, len(tensors), self.max_batch):
             yield self.compute(tensors[start : start + self.max_batch])
 
     def explain(
-        self, outputs: Outputs, row: int, decoded: Decoded, question: Question
-    ) -> pb.PredictResponse:
+        self, outputs: Outputs, inputs: Sequence[Decoded], question: Question
+    ) -> list[Reply]:
         """A question that edits a table's row, or searches for such edits, runs the model again."""
-        return self._explainer.reply(outputs, row, decoded, question, self.each_batch)
+        return self._explainer.replies(outputs, inputs, question, self.each_batch)
+
+    def rows_of(self, outputs: Outputs, rows: list[int]) -> Outputs:
+        return {k: array if k in self.constants else array[rows] for k, array in outputs.items()}
 
     def still_runs(self) -> bool:
         """After a failed run, tells a lost device from a bad input."""
@@ -125,19 +148,20 @@ class Predictor:
         if not len(inputs):
             raise BundleError("it stores no examples")
         for start in range(0, len(inputs), self.max_batch):
-            batch = inputs[start : start + self.max_batch]
+            batch = list(map(Decoded, inputs[start : start + self.max_batch]))
             began = perf_counter()
-            outputs = self.compute(batch, question.maps)
+            outputs = self.compute_for(batch, [question])
             fastest = min(fastest, (perf_counter() - began) / len(batch))
             for name, shape in shapes.items():
                 expected = stored[name][start : start + len(batch)]
                 if outputs[name].shape != (len(batch), *shape):
                     raise BundleError(f"the shape of {name} doesn't fit the manifest")
                 gap = np.abs(outputs[name] - expected).max()
-                if not gap <= REPLAY_TOLERANCE * max(1, np.abs(expected).max()):
+                if not gap <= self.tolerance * max(1, np.abs(expected).max()):
                     raise BundleError(f"{name} is off by {gap:.3g}")
-            for row, tensor in enumerate(batch):
-                self.explain(outputs, row, Decoded(tensor), question)  # checks the sum
+            for reply in self.explain(outputs, batch, question):
+                if isinstance(reply, Exception):
+                    raise reply
         return fastest
 
 

@@ -9,9 +9,11 @@ from typing import Any, TypedDict
 import numpy as np
 from google.protobuf import struct_pb2
 from grpc import StatusCode
+from PIL import Image
 
 from conceptserve import results
 from conceptserve.errors import ConceptServeError, InvalidInputError, error_from_status, quoted
+from conceptserve.inputs.images import encode_image, image_from_pixels, shown_upright
 from conceptserve.v1 import prediction_pb2 as pb
 
 # gRPC metadata.
@@ -21,13 +23,22 @@ REQUEST_ID_PATTERN = re.compile(r"[!-~]{1,128}")
 REQUEST_BYTES = "x-request-bytes"
 RETRY_AFTER_MS = "grpc-retry-pushback-ms"  # gRPC's own retry policies read this one too
 
-# An image file's bytes or path, a row by column name, or a row as packed numbers.
-Input = bytes | str | os.PathLike[str] | Mapping[str, object] | Sequence[float] | np.ndarray
+# An image's file, as bytes or a path, or its pixels; a row by column name, or as packed numbers.
+Input = (
+    bytes
+    | str
+    | os.PathLike[str]
+    | Image.Image
+    | np.ndarray
+    | Mapping[str, object]
+    | Sequence[float]
+)
 Interventions = Mapping[str, object] | Iterable[results.Intervention]  # a dict holds values by name
 Request = pb.PredictRequest | pb.PredictBatchRequest
 Outcome = results.Prediction | ConceptServeError
 
 _STATUS_CODES = {code.value[0]: code for code in StatusCode}
+_MOST_RAW_BYTES = 48 * 2**20  # more pixels go as a PNG file, to stay within a request's limit
 
 
 class Options(TypedDict, total=False):
@@ -108,6 +119,10 @@ def input_message(value: Input) -> pb.Input:
             return pb.Input(image=Path(value).read_bytes())
         except OSError as error:
             raise InvalidInputError(f"input: can't read {value}: {error.strerror}") from error
+    if isinstance(value, Image.Image):
+        return _pixels_message(np.asarray(shown_upright(value)))
+    if isinstance(value, np.ndarray) and value.ndim > 1:
+        return _pixels_message(value)
     message = pb.Input()
     try:
         if isinstance(value, Mapping):
@@ -120,10 +135,24 @@ def input_message(value: Input) -> pb.Input:
         message.Clear()
     if message.WhichOneof("kind") is None:
         raise InvalidInputError(
-            f"input: got {quoted(value)}; expected an image file's bytes or path, a dict of "
-            "numbers and text by column name, or a flat list of numbers"
+            f"input: got {quoted(value)}; expected an image file's bytes or path, a PIL image "
+            "or its array, a dict of numbers and text by column name, or a flat list of numbers"
         )
     return message
+
+
+def _pixels_message(array: np.ndarray) -> pb.Input:
+    pixels = np.atleast_3d(array)
+    if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] not in (1, 3, 4):
+        raise InvalidInputError(
+            f"input: got a {array.dtype} array of shape {array.shape}; expected one row of "
+            "numbers, or an image as uint8 height × width, with 1, 3 or 4 channels last"
+        )
+    if pixels.nbytes > _MOST_RAW_BYTES:
+        return pb.Input(image=encode_image(image_from_pixels(pixels)))
+    height, width, channels = pixels.shape
+    sent = pb.Pixels(height=height, width=width, channels=channels, data=pixels.tobytes())
+    return pb.Input(pixels=sent)
 
 
 def prediction(reply: pb.PredictResponse) -> results.Prediction:

@@ -45,6 +45,7 @@ from conceptserve_training.hidden_patches import hiding_patches, visible_activat
 from conceptserve_training.named_concepts import concept_labels, corrected
 from conceptserve_training.recipe import Recipe
 from conceptserve_training.revisions import find_concepts, model_folder, revising
+from conceptserve_training.top_terms import add_top_terms
 
 
 @dataclass(frozen=True)
@@ -112,12 +113,17 @@ def disable(
             profile = Profile.of(samples["train"].activations)
             revision.draft.write_arrays(PROFILE_FILE, profile._asdict())
         onnx.save(head.replacing_that_of(model), revision.draft.path / MODEL_FILE)
+        top_terms = add_top_terms(revision.draft.path / MODEL_FILE, manifest)  # of the new head
         revision.draft.write_arrays(REPLAY_FILE, replay | {LOGITS: head.logits(replayed)})
         path = revision.publish(
             f"switched off {', '.join(map(repr, chosen))} in version {old.version}, and fitted "
             f"the head again on {len(samples['train'].labels)} examples"
             + ("" if is_own else " of other data"),
-            {"concepts": tuple(concepts), "metrics": dict(sorted(metrics.items()))},
+            {
+                "concepts": tuple(concepts),
+                "metrics": dict(sorted(metrics.items())),
+                "top_terms": top_terms,
+            },
         )
     return Disabling(path, chosen, before, {name: s.accuracy for name, s in scores.items()})
 

@@ -22,6 +22,7 @@ from conceptserve.bundle.manifest import (
     InputSpec,
     Manifest,
     PatchGrid,
+    Precision,
     Provenance,
 )
 from conceptserve.bundle.reading import open_bundle
@@ -39,24 +40,38 @@ from conceptserve_training.exemplars import ExemplarStore
 from conceptserve_training.family import Family
 from conceptserve_training.graph import ServedGraph
 from conceptserve_training.parity import BATCH_SIZES, check_parity
+from conceptserve_training.precision.agreement import Answers, agreement
+from conceptserve_training.precision.lowering import lower
 from conceptserve_training.probe import probe_accuracy
 from conceptserve_training.revisions import mention_pin
 from conceptserve_training.survey import Survey
+from conceptserve_training.top_terms import add_top_terms
 
 _REPLAYED = 3
+_CALIBRATION_IMAGES = 64
 _LIBRARIES = ("conceptserve", "numpy", "onnx", "pillow", "timm", "torch", "torchvision")
 
 
 def export_bundle(
-    model: Family, feed: Feed, folder: Path, checkpoint: Checkpoint, exemplars: bool
+    model: Family,
+    feed: Feed,
+    folder: Path,
+    checkpoint: Checkpoint,
+    exemplars: bool,
+    precision: Precision = "float32",
+    max_loss: float = 0,
 ) -> Path:
     """Writes the next version under `folder`, or raises and writes nothing."""
     dataset, spec = feed.dataset, feed.dataset.spec
     train, val = dataset.splits["train"], dataset.splits["val"]
     model.eval().requires_grad_(False)
-    groundings = model.ground(feed)
     metrics = model.diagnose(feed) | checkpoint.baseline
     metrics |= {f"{split}_probe_accuracy": a for split, a in probe_accuracy(model, feed).items()}
+    if precision != "float32":
+        before = Answers(model, feed)
+        feed = _lowered(model, feed, precision)
+        metrics |= agreement(before, Answers(model, feed), precision, max_loss)
+    groundings = model.ground(feed)
     random = np.random.default_rng(model.recipe.seed)
     survey = Survey(model, feed)
     metrics |= survey.unfamiliar_shares()
@@ -110,16 +125,28 @@ def export_bundle(
             always_shown=model.always_shown,
             patch_grid=grid,
             has_exemplar_distances=EXEMPLAR_DISTANCES in expected,
+            precision=precision,
             named_concepts=survey.named_concepts(concepts),
             takes_activations=model.takes_activations,
             novelty_threshold=survey.novelty_threshold,
             metrics=dict(sorted(metrics.items())),
             provenance=_provenance(model, dataset),
         )
-        draft.write_manifest(manifest)
+        top_terms = add_top_terms(draft.path / MODEL_FILE, manifest)
+        draft.write_manifest(manifest.model_copy(update={"top_terms": top_terms}))
         Predictor(open_bundle(draft.path), "cpu", max_batch=1)  # as a server will load it
         _warn_of_earlier_versions(folder)
         return draft.publish()
+
+
+def _lowered(model: Family, feed: Feed, precision: Precision) -> Feed:
+    """Lowers the model's backbone, and returns a feed of its new features."""
+    sample = feed.sample("train", _CALIBRATION_IMAGES).numpy()
+    with progress.bar(f"convert to {precision}"):
+        lower(model.cpu(), precision, feed.dataset.splits["train"].inputs[sample])
+    feed = Feed(model, feed.dataset, model.recipe, private=True)
+    model.reanchor(feed)
+    return feed
 
 
 def _warn_of_earlier_versions(folder: Path) -> None:

@@ -166,6 +166,9 @@ class Family(nn.Module, ABC):
             for found in strongest(activations, rank=activations)
         ]
 
+    def reanchor(self, feed: Feed) -> None:
+        """Copies again whatever is a copy of training features, which a new precision moved."""
+
     def probe_features(self, x: Tensor) -> Tensor:
         """What the concepts are computed from, N × features, for the linear probe."""
         return x.flatten(1)

@@ -1,18 +1,17 @@
 """A trained model as an ONNX graph whose outputs are its explanation."""
 
-import logging
-import warnings
 from pathlib import Path
 
 import numpy as np
+import onnx
 import torch
 from torch import Tensor, nn
 
 from conceptserve.bundle import manifest
 from conceptserve_training.family import Family
 from conceptserve_training.novelty import Novelty
-
-OPSET = 20  # onnx's default is newer than ONNX Runtime accepts
+from conceptserve_training.onnx_export import to_onnx
+from conceptserve_training.precision.lowering import inline_lowered
 
 
 class ServedGraph(nn.Module):
@@ -49,22 +48,7 @@ class ServedGraph(nn.Module):
         return {name: output.detach().numpy() for name, output in outputs.items()}
 
     def write_onnx(self, path: Path, pair: np.ndarray) -> None:
-        """`pair` is a batch of two: the exporter would take a batch of one for a constant."""
-        # Its warnings are about its own internals. Whether the graph is right is checked after.
-        for library in ("torch.onnx", "onnxscript", "onnx_ir"):
-            logging.getLogger(library).setLevel(logging.ERROR)
-        with warnings.catch_warnings(action="ignore"):
-            program = torch.onnx.export(
-                self,
-                (torch.from_numpy(pair),),
-                input_names=[self.model.task.spec.tensor_name],
-                output_names=list(self.run(pair)),
-                dynamic_shapes=({0: manifest.BATCH_AXIS},),
-                opset_version=OPSET,
-                verbose=False,
-            )
-        assert program is not None
-        program.model.graph.metadata_props.clear()
-        for node in program.model.graph.all_nodes():
-            node.metadata_props.clear()  # stack traces, with this machine's paths
-        program.save(path, external_data=False)
+        """`pair` is a batch of two."""
+        graph = to_onnx(self, pair, self.model.task.spec.tensor_name, list(self.run(pair)))
+        inline_lowered(graph, self)
+        onnx.save(graph, path)

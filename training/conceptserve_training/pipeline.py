@@ -5,11 +5,12 @@ import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import get_args
 
 import torch
 
-from conceptserve.bundle.manifest import NAME_PATTERN
-from conceptserve.errors import InvalidInputError, quoted
+from conceptserve.bundle.manifest import NAME_PATTERN, Precision
+from conceptserve.errors import InvalidInputError, listed, quoted
 from conceptserve.inputs.records import Decimal
 from conceptserve.inputs.tables import Hints
 from conceptserve.runtime.devices import DeviceChoice
@@ -110,12 +111,18 @@ def export(
     exemplars: bool = True,
     device: DeviceChoice = "auto",
     family: type[Family] | None = None,
+    precision: Precision = "float32",
+    max_loss: float = 1,
 ) -> Path:
     """Exports a checkpoint again, as the model's next version. Returns the bundle's path.
 
     The checks and exemplars need the training data: pass `data` if it has moved. Pass `family` if
-    it isn't a built-in one.
+    it isn't a built-in one. `precision` is the backbone's: "int8" suits a CPU and "fp16" a GPU.
+    The export is refused if that loses more than `max_loss` points of held-out accuracy.
     """
+    if precision not in get_args(Precision):
+        expected = listed(get_args(Precision))
+        raise InvalidInputError(f"precision: got {quoted(precision)}; expected one of {expected}")
     stored, place = read_checkpoint(Path(checkpoint)), choose_device(device)
     name = _checked_name(stored.name if name is None else name)
     model = rebuild(stored, family)
@@ -134,7 +141,7 @@ def export(
     load_weights(Path(checkpoint), model)
     with repeatably(place):
         feed = Feed(model.to(place), dataset, model.recipe)
-        return export_bundle(model, feed, Path(out, name), stored, exemplars)
+        return export_bundle(model, feed, Path(out, name), stored, exemplars, precision, max_loss)
 
 
 def _set_up(

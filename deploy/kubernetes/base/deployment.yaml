@@ -31,10 +31,6 @@ spec:
             - { name: grpc, containerPort: 8001 }
             - { name: metrics, containerPort: 8002 }
           env:
-            # The default counts the node's cores, whatever the limit.
-            - name: CONCEPTSERVE_THREADS
-              valueFrom:
-                resourceFieldRef: { resource: limits.cpu }
             # Calls keep arriving until every node has heard that the pod is leaving.
             - { name: CONCEPTSERVE_DRAIN_SECONDS, value: "10" }
             # A Service balances connections, so a new replica is idle until clients reconnect.

@@ -24,10 +24,15 @@ PEAK_PATCHES: Final = "peak_patches"  # N × concepts, an index into h × w
 EMBEDDING: Final = "embedding"  # N × depth
 EXEMPLAR_DISTANCES: Final = "exemplar_distances"  # N × concepts × exemplars
 NOVELTY: Final = "novelty"  # N
+# What a plain question needs of the large outputs: their part for the predicted class.
+TOP_CONCEPTS: Final = "top_concepts"  # N × top terms, by absolute contribution
+TOP_RELEVANCES: Final = "top_relevances"  # N × concepts, unless they are fixed
+TOP_SIMILARITIES: Final = "top_similarities"  # N × top terms × h × w
 BATCH_AXIS: Final = "batch"
 
 # Largest contribution first, or the conditions that the input met, in the order of their ids.
 TermOrder = Literal["contribution", "path"]
+Precision = Literal["float32", "int8", "fp16"]  # of the backbone; the head is always float32
 
 
 class Record(BaseModel):
@@ -176,6 +181,8 @@ class Manifest(Record):
     always_shown: tuple[str, ...] = ()  # groups whose terms are listed however small they are
     patch_grid: PatchGrid | None = None
     has_exemplar_distances: bool = False
+    top_terms: int = Field(default=0, ge=0)  # how many the graph picks by itself
+    precision: Precision = "float32"
     named_concepts: tuple[NamedConceptSpec, ...] = ()
     takes_activations: bool = True  # whether an intervention may set one
     novelty_threshold: float | None = Field(default=None, gt=0)  # if the graph has that output

@@ -7,6 +7,7 @@ import sys
 import typer
 
 from conceptserve.cli.audit import audit
+from conceptserve.cli.bench import bench
 from conceptserve.cli.demo import demo
 from conceptserve.cli.evaluate import evaluate
 from conceptserve.cli.predict import predict
@@ -26,7 +27,7 @@ app = typer.Typer(
 )
 for command in (
     *(demo, train, export, evaluate, audit, enroll, rename, disable),
-    *(serve, predict, models, rollback, verify),
+    *(serve, predict, bench, models, rollback, verify),
 ):
     app.command()(command)
 

@@ -55,9 +55,8 @@ async def _run(console: Console) -> None:
 def _samples(model: Path) -> list[Input]:
     """The validation examples that a bundle keeps for its replay."""
     from conceptserve.bundle.reading import open_bundle
-    from conceptserve.inputs.images import encode_image, image_from_pixels
+    from conceptserve.samples import replayed_inputs
 
     bundle = open_bundle(model)
-    spec = bundle.manifest.input
-    examples = bundle.replay()[spec.tensor_name]
-    return [encode_image(image_from_pixels(x)) if spec.kind == "image" else x for x in examples]
+    samples = replayed_inputs(bundle.manifest.input, bundle.replay())
+    return [sample.image or dict(sample.row.items()) for sample in samples]

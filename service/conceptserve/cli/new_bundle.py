@@ -13,10 +13,17 @@ if TYPE_CHECKING:
     from conceptserve_training.differences import Differences
 
 _RIVALS = {
+    "float32_accuracy": "in float32",
     "baseline_accuracy": "a black box",
     "probe_accuracy": "a linear probe on the same features",
 }
+_AGREEMENTS = {
+    "label_agreement": "of labels",
+    "top_concept_agreement": "of top concepts",
+    "top_five_agreement": "of the top five",
+}
 _ROUTINE = {
+    *_AGREEMENTS,
     *_RIVALS,
     "accuracy",
     "calibration_error",
@@ -50,6 +57,9 @@ def report_bundle(path: Path, as_json: bool) -> None:
                 f"  {split:<4} accuracy {metrics[f'{split}_accuracy']:.2%} on {count} examples"
                 + (f" ({rivals})" if rivals else "")
             )
+    if manifest.precision != "float32":
+        shares = ", ".join(f"{metrics[key]:.1%} {words}" for key, words in _AGREEMENTS.items())
+        typer.echo(f"  {manifest.precision} agrees with float32 on {shares}")
     for key, value in metrics.items():
         bare = key.removeprefix("val_").removeprefix("test_")
         has_test_twin = key.startswith("val_") and f"test_{bare}" in metrics

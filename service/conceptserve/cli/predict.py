@@ -15,11 +15,11 @@ from conceptserve.cli.assignments import read_interventions
 from conceptserve.cli.bars import show_prediction
 from conceptserve.cli.scores import Score, error_message, json_line, writing_scores
 from conceptserve.cli.table_options import Columns, DecimalMark, hints_from, names_in
-from conceptserve.errors import ConceptServeError, InvalidInputError, LimitError, quoted
+from conceptserve.errors import ConceptServeError, InvalidInputError, quoted
 from conceptserve.inputs.rows import canonical
 from conceptserve.local import load
 from conceptserve.results import Concept, Prediction
-from conceptserve.wire import Input, Options, Outcome
+from conceptserve.wire import Options, Outcome
 
 if TYPE_CHECKING:
     from conceptserve.cli.input_files import Item
@@ -102,7 +102,7 @@ def predict(
     with ExitStack() as stack:
         predict_batch: Callable[..., list[Outcome]]
         get_concept: Callable[[int], Concept]
-        if server is None and _is_path(model):
+        if server is None and remote.is_path(model):
             local = load(Path(model, str(version)) if version else model)
             info, predict_batch, get_concept = (
                 local.get_model(),
@@ -146,25 +146,13 @@ def predict(
     raise typer.Exit(int(failures > 0))
 
 
-def _is_path(model: str) -> bool:
-    """A bare name is a served model's, unless a bundle of that name lies here."""
-    from conceptserve.bundle.manifest import MANIFEST_FILE
-    from conceptserve.bundle.versions import version_folders
-
-    folders = [Path(model), *version_folders(Path(model))]
-    return Path(model).name != model or any((f / MANIFEST_FILE).is_file() for f in folders)
-
-
 def _scores(
     items: Iterable["Item"], keep: Sequence[str], predict_batch: Callable[..., list[Outcome]]
 ) -> Iterator[Score]:
     wanted = {canonical(name): name for name in keep}
     for batch in _batches(items):
         values = [item.value for item in batch if not isinstance(item.value, Exception)]
-        try:
-            outcomes = iter(predict_batch(values) if values else ())
-        except LimitError:  # one input may be too large, or the replies together
-            outcomes = (_alone(value, predict_batch) for value in values)
+        outcomes = iter(predict_batch(values) if values else ())
         for source, value in batch:
             cells = value.items() if wanted and isinstance(value, dict) else ()
             kept = {wanted[key]: cell for name, cell in cells if (key := canonical(name)) in wanted}
@@ -180,13 +168,6 @@ def _batches(items: Iterable["Item"]) -> Iterator[list["Item"]]:
             yield batch
             batch, shares = [], 0.0
     yield batch
-
-
-def _alone(value: Input, predict_batch: Callable[..., list[Outcome]]) -> Outcome:
-    try:
-        return predict_batch([value])[0]
-    except LimitError as error:
-        return error
 
 
 def _with_runner_up(

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from conceptserve.bundle.versions import is_bundle, version_folders
 from conceptserve.client import DEFAULT_ADDRESS, Client
 from conceptserve.connection import Tls
 from conceptserve.errors import InvalidInputError
@@ -24,6 +25,12 @@ TlsCert = Annotated[Path | None, typer.Option(help="The client's certificate, fo
 TlsKey = Annotated[Path | None, typer.Option(help="Its private key.")]
 
 
+def is_path(model: str) -> bool:
+    """A bare name is a served model's, unless a bundle of that name lies here."""
+    folders = [Path(model), *version_folders(Path(model))]
+    return Path(model).name != model or any(map(is_bundle, folders))
+
+
 def connect(
     server: str | None,
     token_file: Path | None,
@@ -32,11 +39,17 @@ def connect(
     cert: Path | None,
     key: Path | None,
 ) -> Client:
+    token, secure = credentials(token_file, tls, ca, cert, key)
+    return Client(server or DEFAULT_ADDRESS, token=token, tls=secure)
+
+
+def credentials(
+    token_file: Path | None, tls: bool, ca: Path | None, cert: Path | None, key: Path | None
+) -> tuple[str | None, Tls | None]:
     token = os.environ.get("CONCEPTSERVE_TOKEN") or None
     if token_file:
         lines = map(str.strip, token_file.read_text("utf-8-sig", errors="replace").splitlines())
         token = next((line for line in lines if line and not line.startswith("#")), None)
         if token is None:
             raise InvalidInputError(f"--token-file: {token_file} is empty; expected a token")
-    secure = Tls(ca=ca, cert=cert, key=key) if tls or ca or cert or key else None
-    return Client(server or DEFAULT_ADDRESS, token=token, tls=secure)
+    return token, Tls(ca=ca, cert=cert, key=key) if tls or ca or cert or key else None

@@ -1,14 +1,12 @@
 """conceptserve serve"""
 
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from conceptserve.runtime.devices import DeviceChoice
-from conceptserve.server.logs import LogFormat, LogLevel, logging_to_stderr
-from conceptserve.server.settings import Settings
+from conceptserve.server.settings import LogFormat, LogLevel, Settings
 
 
 def _setting(name: str, help: str, **limits: Any) -> Any:
@@ -30,6 +28,9 @@ def serve(
     device: Annotated[
         DeviceChoice, _setting("DEVICE", "auto takes CUDA if it works, and says which it took.")
     ] = Settings.device,
+    workers: Annotated[
+        int, _setting("WORKERS", "Processes that share the ports and the cores.", min=1, max=256)
+    ] = Settings.workers,
     max_batch: Annotated[
         int | None,
         _setting("MAX_BATCH", "Most inputs in one run; by default, by input and device.", min=1),
@@ -90,16 +91,12 @@ def serve(
     Example:
       conceptserve serve exported --device cuda
     """
-    flags = {name: value for name, value in locals().items() if not name.startswith("log_")}
+    settings = Settings(**locals())
+    if workers > 1:
+        from conceptserve.server.workers.supervisor import supervise
 
-    from conceptserve.server.lifecycle import serve_until_signalled
-    from conceptserve.server.metrics import Metrics
-
-    if sys.platform == "win32":
-        from asyncio import run
+        supervise(settings)
     else:
-        from uvloop import run  # takes about a fifth less of a core for each call
+        from conceptserve.server.lifecycle import serve_in_this_process
 
-    metrics = Metrics()
-    with logging_to_stderr(log_format, log_level, metrics.lost_log_lines.inc):
-        run(serve_until_signalled(Settings(**flags), metrics))
+        serve_in_this_process(settings)

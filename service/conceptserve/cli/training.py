@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from conceptserve.bundle.manifest import Precision
 from conceptserve.cli.new_bundle import report_bundle
 from conceptserve.cli.table_options import Columns, DecimalMark, names_in
 from conceptserve.errors import ConceptServeError, InvalidInputError, quoted
@@ -128,19 +129,33 @@ def export(
     name: Name = None,
     out: Out = Path("exported"),
     exemplars: Exemplars = True,
+    precision: Annotated[
+        Precision, typer.Option(help="Of the backbone: int8 for a CPU, fp16 for a GPU.")
+    ] = "float32",
+    max_loss: Annotated[
+        float, typer.Option(min=0, help="The points of accuracy that a lower precision may cost.")
+    ] = 1,
     device: Device = "auto",
     as_json: AsJson = False,
 ) -> None:
     """Export a checkpoint again, as the model's next version.
 
     \b
-    Example:
+    Examples:
+      conceptserve export checkpoints/flowers-1.safetensors --precision int8
       conceptserve export checkpoints/flowers-1.safetensors --no-exemplars
     """
     with needing_the_train_extra():
         from conceptserve_training import pipeline
     bundle = pipeline.export(
-        checkpoint, data=data, name=name, out=out, exemplars=exemplars, device=device
+        checkpoint,
+        data=data,
+        name=name,
+        out=out,
+        exemplars=exemplars,
+        device=device,
+        precision=precision,
+        max_loss=max_loss,
     )
     report_bundle(bundle, as_json)
 

@@ -4,6 +4,9 @@ import hashlib
 from datetime import UTC, datetime
 from typing import Any
 
+from PIL import Image
+
+from conceptserve.inputs.colours import as_shown
 from conceptserve.inputs.decoding import Decoded
 from conceptserve.v1 import prediction_pb2 as pb
 from conceptserve.wire import Request, intervention
@@ -13,6 +16,10 @@ FORMAT_VERSION = 1
 
 def input_sha256(message: pb.Input, decoded: Decoded | None) -> str:
     """Of an image's file, or of a row's features, so that its spelling and order don't matter."""
+    if message.HasField("pixels"):  # as a Netpbm file, which holds nothing else
+        sent = message.pixels
+        header = f"P{5 if sent.channels == 1 else 6}\n{sent.width} {sent.height}\n255\n"
+        return hashlib.sha256(header.encode() + _over_white(sent)).hexdigest()
     if decoded is None or message.HasField("image"):
         return hashlib.sha256(message.image).hexdigest()
     return hashlib.sha256((decoded.tensor + 0).astype("<f4").tobytes()).hexdigest()  # -0 is 0
@@ -54,6 +61,12 @@ def decision(
             "is_rule": explanation.is_rule,
         },
     }
+
+
+def _over_white(sent: pb.Pixels) -> bytes:
+    if sent.channels != 4:
+        return sent.data
+    return as_shown(Image.frombytes("RGBA", (sent.width, sent.height), sent.data)).tobytes()
 
 
 def _score(score: pb.ClassScore) -> dict[str, object]:

@@ -19,7 +19,7 @@ from conceptserve.decisions.records import FORMAT_VERSION, input_sha256
 from conceptserve.errors import ConceptServeError, InvalidInputError, quoted
 from conceptserve.explain.readings import reading
 from conceptserve.local import LocalModel
-from conceptserve.predictor import REPLAY_TOLERANCE, Predictor
+from conceptserve.predictor import REPLAY_TOLERANCES, Predictor
 from conceptserve.server.directory import find_models, find_versions
 
 
@@ -225,39 +225,44 @@ def _check_constants(record: _Record, predictor: Predictor) -> None:
 def _check_rerun(record: _Record, predictor: Predictor, value: wire.Input) -> None:
     logged, model = record.explanation, LocalModel(predictor)
     concepts = predictor.bundle.manifest.concepts
+    require_close = partial(_require_close, "rerun", tolerance=predictor.tolerance)
     predict = partial(model.predict, value, interventions=record.interventions)
     try:
         again = predict(top_k=2**31, label=logged.label, against=logged.against)
     except ConceptServeError as error:
         raise _MismatchError("rerun", f"its input now fails: {error}") from error
     # Logits, not labels: on another device a near tie may fall the other way.
-    _require_close("rerun", "the highest logit", record.classes[0].logit, again.classes[0].logit)
+    require_close("the highest logit", record.classes[0].logit, again.classes[0].logit)
     if record.label != again.label:
         logit = predict(label=record.label).explanation.logit
-        _require_close("rerun", f"the logit of {record.label!r}", record.classes[0].logit, logit)
+        require_close(f"the logit of {record.label!r}", record.classes[0].logit, logit)
     if (original := record.original) and again.original:
-        _require_close("rerun", "the original logit", original.logit, again.original.logit)
+        require_close("the original logit", original.logit, again.original.logit)
         logit = model.predict(value, label=original.label).explanation.logit
-        _require_close("rerun", f"the original logit of {original.label!r}", original.logit, logit)
-    _require_close("rerun", "the novelty", record.novelty, again.novelty)
-    _require_close("rerun", "the probability", record.probability, again.probability)
-    _require_close("rerun", "the logit", logged.logit, again.explanation.logit)
+        require_close(f"the original logit of {original.label!r}", original.logit, logit)
+    require_close("the novelty", record.novelty, again.novelty)
+    require_close("the probability", record.probability, again.probability)
+    require_close("the logit", logged.logit, again.explanation.logit)
     terms = {term.concept_id: term for term in again.explanation.terms}
     for term in logged.terms:
         now = terms.get(term.concept_id) or replace(term, contribution=0)  # zeros aren't listed
         for name in ("contribution", "activation"):
             what = f"the {name} of {term.concept_name!r}"
-            _require_close("rerun", what, getattr(term, name), getattr(now, name))
+            require_close(what, getattr(term, name), getattr(now, name))
         if term.overridden != now.overridden:
             raise _MismatchError("rerun", f"{term.concept_name!r} is wrongly marked as overridden")
-        if not _points_at_the_same(term, now, concepts[term.concept_id].column is not None):
+        if not _points_at_the_same(
+            term, now, concepts[term.concept_id].column is not None, predictor.tolerance
+        ):
             raise _MismatchError("rerun", f"{term.concept_name!r} shows another part of the input")
     listed = sum(term.contribution for term in logged.terms)
     rest = again.explanation.logit - again.explanation.bias - listed
-    _require_close("rerun", "the remainder", logged.remainder, rest, scale=logged.logit)
+    require_close("the remainder", logged.remainder, rest, scale=logged.logit)
 
 
-def _points_at_the_same(logged: results.Term, now: results.Term, is_column: bool) -> bool:
+def _points_at_the_same(
+    logged: results.Term, now: results.Term, is_column: bool, tolerance: float
+) -> bool:
     if is_column:  # a missing number and the mean have one hash
         return logged.value in (now.value, "unknown") or now.value == "unknown"
     if logged.box == now.box or not (logged.box and (heat := now.similarity_map)):
@@ -268,9 +273,16 @@ def _points_at_the_same(logged: results.Term, now: results.Term, is_column: bool
     ys = (np.arange(heat.height) + 0.5) * extent.height / heat.height - box.y
     inside = np.outer((ys > 0) & (ys < box.height), (xs > 0) & (xs < box.width)).ravel()
     best = np.array(heat.values)[inside].max(initial=-np.inf)
-    return bool(now.activation - best <= REPLAY_TOLERANCE * max(1, abs(now.activation)))
+    return bool(now.activation - best <= tolerance * max(1, abs(now.activation)))
 
 
-def _require_close(kind: str, what: str, logged: float, actual: float, scale: float = 0) -> None:
-    if not abs(logged - actual) <= REPLAY_TOLERANCE * max(1, abs(actual), abs(scale)):
+def _require_close(
+    kind: str,
+    what: str,
+    logged: float,
+    actual: float,
+    scale: float = 0,
+    tolerance: float = REPLAY_TOLERANCES["float32"],
+) -> None:
+    if not abs(logged - actual) <= tolerance * max(1, abs(actual), abs(scale)):
         raise _MismatchError(kind, f"{what} is {logged:.6g}, but the model gives {actual:.6g}")

@@ -5,12 +5,16 @@ import json
 import logging
 import os
 import stat
+import sys
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from conceptserve.decisions.records import FORMAT_VERSION
+
+if sys.platform != "win32":
+    import fcntl
 
 _MAX_PENDING_BYTES = 64 * 2**20
 _FLUSH_SECONDS = 0.1
@@ -89,6 +93,9 @@ class DecisionLog:
 
 def _append(file: io.FileIO, data: bytes) -> None:
     """Writes all of `data` or, as far as the file allows, none."""
+    if sys.platform != "win32":
+        with suppress(OSError):  # not every file system has locks
+            fcntl.flock(file, fcntl.LOCK_EX)  # against other workers, until the file is closed
     status = os.fstat(file.fileno())
     regular = stat.S_ISREG(status.st_mode)
     if regular and status.st_size:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from conceptserve.bundle.manifest import LOGITS, Manifest
+from conceptserve.bundle.manifest import Manifest
 from conceptserve.explain.concept_search import ConceptSearch
 from conceptserve.explain.interventions import InterventionReader, Overrides
 from conceptserve.explain.readings import cell_reading
@@ -73,7 +73,4 @@ class Counterfactuals:
 
 
 def _logits(outputs: dict[str, np.ndarray], given: Overrides) -> np.ndarray:
-    if not given.activations:
-        return outputs[LOGITS]
-    each = (Sums.of(outputs, row) for row in range(len(outputs[LOGITS])))
-    return np.stack([sums.overridden(given.activations).logits for sums in each])
+    return Sums.of_batch(outputs).overridden(given.activations).logits

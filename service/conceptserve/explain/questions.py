@@ -1,7 +1,8 @@
 """A request's options and interventions, checked against one model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 from conceptserve.bundle.manifest import Manifest
 from conceptserve.errors import InvalidInputError, listed, quoted
@@ -12,8 +13,10 @@ from conceptserve.v1 import prediction_pb2 as pb
 DEFAULT_TOP_K = 5
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Question:
+    """Inputs that hold the very same one are explained together."""
+
     top_k: int
     label: int | None = None
     against: int | None = None
@@ -21,6 +24,15 @@ class Question:
     suggestions: int = 0
     counterfactual: bool = False
     overrides: Overrides = field(default_factory=Overrides)
+
+    def is_plain(self, top_terms: int) -> bool:
+        """Whether it asks for no more than the predicted class's largest terms."""
+        other_class = self.label is not None or self.against is not None
+        advice = self.suggestions or self.counterfactual
+        return self.top_k <= top_terms and not (other_class or advice or self.overrides)
+
+
+_shared_question = lru_cache(256)(Question)
 
 
 class QuestionReader:
@@ -41,15 +53,17 @@ class QuestionReader:
                 f"options.against: got {quoted(options.against)}, the same as options.label; "
                 "expected another class"
             )
-        return Question(
+        question = _shared_question(
             top_k=options.top_k or DEFAULT_TOP_K,
             label=label,
             against=against,
             maps=self._has_maps and not options.omit_similarity_maps,
             suggestions=options.suggestions,
             counterfactual=options.counterfactual,
-            overrides=self.interventions.read(interventions),
         )
+        if interventions:
+            return replace(question, overrides=self.interventions.read(interventions))
+        return question
 
     def _class_id(self, name: str, where: str) -> int | None:
         if name and name not in self._class_ids:

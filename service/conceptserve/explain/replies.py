@@ -1,6 +1,10 @@
-"""One row of a graph's outputs to a PredictResponse."""
+"""A batch of a graph's outputs to PredictResponses.
 
-from functools import partial
+The arithmetic is done for all rows at once. Messages are then filled from lists, field by field,
+since protobuf takes NumPy scalars and keyword arguments by slower paths.
+"""
+
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -9,18 +13,23 @@ from conceptserve.bundle.manifest import (
     NOVELTY,
     PATCH_SIMILARITIES,
     PEAK_PATCHES,
+    TOP_CONCEPTS,
+    TOP_SIMILARITIES,
 )
 from conceptserve.bundle.reading import Bundle
+from conceptserve.errors import SumMismatchError
 from conceptserve.explain.beliefs import Beliefs
 from conceptserve.explain.counterfactuals import Counterfactuals, Rerun
 from conceptserve.explain.questions import Question, QuestionReader
-from conceptserve.explain.readings import cell_reading, reading
+from conceptserve.explain.readings import CellReadings, reading
 from conceptserve.explain.terms import Decomposition, Sums, decompose, softmax
 from conceptserve.inputs.decoding import Decoded
 from conceptserve.inputs.rows import RowEncoder
 from conceptserve.v1 import prediction_pb2 as pb
 
 TOP_CLASSES = 5
+
+Reply = pb.PredictResponse | SumMismatchError
 
 
 class Explainer:
@@ -29,144 +38,219 @@ class Explainer:
     def __init__(self, bundle: Bundle, rows: RowEncoder | None, questions: QuestionReader) -> None:
         self._bundle = bundle
         self._manifest = manifest = bundle.manifest
-        self._rows = rows
+        self._concepts = [(c.name, c.group, c.column) for c in manifest.concepts]
+        self._cells = CellReadings(manifest) if rows else None
         self._beliefs = Beliefs(manifest)
         self._counterfactuals = Counterfactuals(manifest, rows, questions.interventions)
-        self._always = [
-            index
-            for index, concept in enumerate(manifest.concepts)
-            if concept.group in manifest.always_shown
-        ]
+        always = np.array([c.group in manifest.always_shown for c in manifest.concepts])
+        self._always = always if always.any() else None
 
-    def reply(
+    @np.errstate(invalid="ignore")  # a NaN or an infinity fails the check of its own row
+    def replies(
         self,
+        outputs: dict[str, np.ndarray],
+        inputs: Sequence[Decoded],
+        question: Question,
+        rerun: Rerun,
+    ) -> list[Reply]:
+        """For at most one batch of inputs. A row that doesn't add up gets its error."""
+        overrides, computed = question.overrides, Sums.of_batch(outputs)
+        replies = [pb.PredictResponse() for _ in inputs]
+        mismatches = self._add_originals(replies, computed) if overrides else {}
+        if overrides.cells:
+            inputs = [overrides.edited(decoded) for decoded in inputs]
+            outputs = next(rerun(np.array([decoded.tensor for decoded in inputs])))
+            computed = Sums.of_batch(outputs)
+        sums = computed.overridden(overrides.activations)
+        predicted = self._add_classes(replies, sums.logits)
+        self._add_doubts(replies, outputs, inputs, question, predicted)
+
+        labels = predicted if question.label is None else np.full(len(inputs), question.label)
+        parts = self._decompose(computed, sums, labels, question, outputs.get(TOP_CONCEPTS))
+        self._add_explanations(replies, labels, parts, inputs, question)
+        mismatches |= parts.mismatches
+        located = self._manifest.patch_grid or self._manifest.has_exemplar_distances
+        if located or question.suggestions or question.counterfactual:
+            for row in (row for row in range(len(inputs)) if row not in mismatches):
+                reply, decoded = replies[row], inputs[row]
+                if located:
+                    self._locate(reply.explanation, outputs, row, decoded, question.maps)
+                self._advise(reply, sums.row(row), decoded, question, rerun)
+        return [mismatches.get(row, reply) for row, reply in enumerate(replies)]
+
+    def _add_originals(
+        self, replies: list[pb.PredictResponse], computed: Sums
+    ) -> dict[int, SumMismatchError]:
+        labels = computed.logits.argmax(1)
+        best = zip(labels, softmax(computed.logits).max(1), computed.logits.max(1), strict=True)
+        for reply, (label, probability, logit) in zip(replies, best, strict=True):
+            reply.original.label = self._manifest.classes[label]
+            reply.original.probability, reply.original.logit = float(probability), float(logit)
+        return decompose(computed, labels, top_k=0).mismatches
+
+    def _add_classes(self, replies: list[pb.PredictResponse], logits: np.ndarray) -> np.ndarray:
+        """Returns the predicted ones."""
+        name, version, classes = self._bundle.name, self._bundle.version, self._manifest.classes
+        rankings = (-logits).argsort(1, kind="stable")[:, :TOP_CLASSES]
+        picks = np.arange(len(logits))[:, None], rankings
+        ranked = rankings.tolist(), softmax(logits)[picks].tolist(), logits[picks].tolist()
+        for reply, ranking, probabilities, scores in zip(replies, *ranked, strict=True):
+            reply.model, reply.version = name, version
+            reply.label, reply.probability = classes[ranking[0]], probabilities[0]
+            add = reply.classes.add
+            for rank, index in enumerate(ranking):
+                score = add()
+                score.label, score.probability = classes[index], probabilities[rank]
+                score.logit = scores[rank]
+        return rankings[:, 0]
+
+    def _add_doubts(
+        self,
+        replies: list[pb.PredictResponse],
+        outputs: dict[str, np.ndarray],
+        inputs: Sequence[Decoded],
+        question: Question,
+        predicted: np.ndarray,
+    ) -> None:
+        """What was assumed about each input, and how far it lies from the training data."""
+        warnings = question.overrides.warnings
+        for reply, decoded in zip(replies, inputs, strict=True):
+            if decoded.warnings or warnings:
+                reply.warnings.extend([*decoded.warnings.values(), *warnings])
+        if question.against is not None and question.label is None:
+            for reply in (replies[row] for row in np.flatnonzero(predicted == question.against)):
+                reply.warnings.append(
+                    f"{reply.label!r} is the predicted class, so its margin over itself is zero"
+                )
+        if threshold := self._manifest.novelty_threshold:
+            for reply, distance in zip(replies, outputs[NOVELTY].tolist(), strict=True):
+                reply.novelty = novelty = distance / threshold
+                if novelty > 1:
+                    reply.unfamiliar = True
+
+    def _decompose(
+        self,
+        computed: Sums,
+        sums: Sums,
+        labels: np.ndarray,
+        question: Question,
+        largest: np.ndarray | None,
+    ) -> Decomposition:
+        overrides, always, against = question.overrides, self._always, question.against
+        if overrides:
+            always = np.zeros(sums.activations.shape, bool) | (False if always is None else always)
+            always[:, list(overrides.activations)] = True
+        if always is not None and overrides.cells:
+            for index, concept in enumerate(self._manifest.concepts):
+                if concept.column in overrides.cells:  # of its categories, only the one it now has
+                    always[:, index] |= (
+                        sums.activations[:, index] != 0 if concept.category else True
+                    )
+        # The graph's own sum is checked too: a large override must not hide an error in it.
+        own = (
+            decompose(computed, labels, against=against, top_k=0) if sums is not computed else None
+        )
+        parts = decompose(
+            sums,
+            labels,
+            top_k=question.top_k,
+            against=against,
+            always=always,
+            path=self._manifest.term_order == "path",
+            largest=largest,
+            inherited=own.tolerances if own else 0.0,
+        )
+        return parts._replace(mismatches=parts.mismatches | own.mismatches) if own else parts
+
+    def _add_explanations(
+        self,
+        replies: list[pb.PredictResponse],
+        labels: np.ndarray,
+        parts: Decomposition,
+        inputs: Sequence[Decoded],
+        question: Question,
+    ) -> None:
+        manifest, concepts, classes = self._manifest, self._concepts, self._manifest.classes
+        against = "" if question.against is None else classes[question.against]
+        is_rule = manifest.term_order == "path"
+        set_terms, set_cells = question.overrides.activations, question.overrides.cells
+        cells = self._cells.of(inputs, parts.concept_ids) if self._cells else []
+        columns = (
+            *(labels, parts.logits, parts.biases, parts.remainders, parts.tolerances, parts.counts),
+            *(parts.concept_ids, parts.activations, parts.relevances, parts.contributions),
+        )
+        for row, numbers in enumerate(zip(*(column.tolist() for column in columns), strict=True)):
+            why = replies[row].explanation
+            label, why.logit, why.bias, why.remainder, why.tolerance, count, *terms = numbers
+            why.label = classes[label]
+            if against or is_rule:
+                why.against, why.is_rule = against, is_rule
+            (ids, activations, relevances, contributions), add = terms, why.terms.add
+            for rank in range(count):
+                term = add()
+                term.concept_id = index = ids[rank]
+                term.concept_name, group, column = concepts[index]
+                term.activation, term.relevance = activations[rank], relevances[rank]
+                term.contribution = contributions[rank]
+                if group:
+                    term.group = group
+                if column is None or index in set_terms:
+                    term.value = reading(manifest.concepts[index], activations[rank])
+                else:
+                    term.value = cells[row][rank]
+                if index in set_terms or column in set_cells:
+                    term.overridden = True
+
+    def _locate(
+        self,
+        explanation: pb.Explanation,
         outputs: dict[str, np.ndarray],
         row: int,
         decoded: Decoded,
-        question: Question,
-        rerun: Rerun,
-    ) -> pb.PredictResponse:
-        manifest, classes, overrides = self._manifest, self._manifest.classes, question.overrides
-        reply = pb.PredictResponse(model=self._bundle.name, version=self._bundle.version)
-        computed = Sums.of(outputs, row)
-        if overrides:
-            original = int(computed.logits.argmax())
-            decompose(*computed, label=original, against=None, top_k=0)  # checks the sum
-            reply.original.label = classes[original]
-            reply.original.probability = float(softmax(computed.logits)[original])
-            reply.original.logit = float(computed.logits[original])
-        if overrides.cells:
-            decoded = overrides.edited(decoded)
-            outputs, row = next(rerun(decoded.tensor[None])), 0
-            computed = Sums.of(outputs, row)
-        sums = computed.overridden(overrides.activations)
-
-        ranking = (-sums.logits).argsort(kind="stable")[:TOP_CLASSES].tolist()
-        # Lists, since protobuf takes NumPy scalars by a slow path.
-        probabilities, scores = softmax(sums.logits).tolist(), sums.logits.tolist()
-        reply.label, reply.probability = classes[ranking[0]], probabilities[ranking[0]]
-        for index in ranking:
-            reply.classes.add(
-                label=classes[index], probability=probabilities[index], logit=scores[index]
-            )
-        reply.warnings.extend([*decoded.warnings.values(), *overrides.warnings])
-        if manifest.novelty_threshold:
-            reply.novelty = float(outputs[NOVELTY][row]) / manifest.novelty_threshold
-            reply.unfamiliar = reply.novelty > 1
-
-        label = ranking[0] if question.label is None else question.label
-        if question.against == label:
-            reply.warnings.append(
-                f"{classes[label]!r} is the predicted class, so its margin over itself is zero"
-            )
-        explanation = reply.explanation
-        explanation.label = classes[label]
-        explanation.against = "" if question.against is None else classes[question.against]
-        self._fill(explanation, self._decompose(computed, sums, label, question), decoded, question)
-        if manifest.patch_grid or manifest.has_exemplar_distances:
-            for term in explanation.terms:
-                if not term.overridden:
-                    self._locate(term, outputs, row, decoded, question.maps)
-
-        if question.suggestions:
-            self._suggest(reply, sums, question)
-        if question.counterfactual:
-            wanted = (label, question.against)
-            target = next((index for index in wanted if index not in (None, ranking[0])), None)
-            found = self._counterfactuals.find(sums, decoded, target, overrides, rerun)
-            reply.counterfactual.CopyFrom(found)
-        return reply
-
-    def _decompose(
-        self, computed: Sums, sums: Sums, label: int, question: Question
-    ) -> Decomposition:
-        overrides, path = question.overrides, self._manifest.term_order == "path"
-        split = partial(decompose, label=label, against=question.against, path=path)
-        always = [*self._always, *overrides.activations]
-        if overrides.cells:  # of a categorical column, only the category that it now has
-            always += [
-                index
-                for index, concept in enumerate(self._manifest.concepts)
-                if concept.column in overrides.cells
-                and (not concept.category or sums.activations[index])
-            ]
-        # The graph's own sum is checked first: a large override must not hide an error in it.
-        inherited = split(*computed, top_k=0).tolerance if overrides.activations else 0.0
-        return split(*sums, top_k=question.top_k, always=always, inherited=inherited)
-
-    def _fill(
-        self,
-        explanation: pb.Explanation,
-        parts: Decomposition,
-        decoded: Decoded,
-        question: Question,
+        maps: bool,
     ) -> None:
-        explanation.logit, explanation.bias = parts.logit, parts.bias
-        explanation.remainder, explanation.tolerance = parts.remainder, parts.tolerance
-        explanation.is_rule = self._manifest.term_order == "path"
-        for rank, concept_id in enumerate(parts.concept_ids):
-            concept = self._manifest.concepts[concept_id]
-            is_set = concept_id in question.overrides.activations
-            if concept.column is None or self._rows is None or is_set:
-                value = reading(concept, parts.activations[rank])
-            else:
-                value = cell_reading(self._rows, decoded, concept.column)
-            explanation.terms.add(
-                concept_id=concept_id,
-                concept_name=concept.name,
-                group=concept.group,
-                value=value,
-                activation=parts.activations[rank],
-                relevance=parts.relevances[rank],
-                contribution=parts.contributions[rank],
-                overridden=is_set or concept.column in question.overrides.cells,
-            )
-
-    def _locate(
-        self, term: pb.Term, outputs: dict[str, np.ndarray], row: int, decoded: Decoded, maps: bool
-    ) -> None:
-        """Adds where in the image, or beside which exemplar, the concept was found."""
-        manifest, concept_id = self._manifest, term.concept_id
-        if manifest.has_exemplar_distances and (shown := manifest.concepts[concept_id].exemplars):
-            distances = outputs[EXEMPLAR_DISTANCES][row, concept_id, : len(shown)]
-            term.nearest_exemplar = int(distances.argmin())
-        if grid := manifest.patch_grid:
-            peak, box = int(outputs[PEAK_PATCHES][row, concept_id]), term.box
-            box.x, box.y, box.width, box.height = grid.box(peak, decoded.image_size)
-            if maps:
+        """Adds where in the image, or beside which exemplar, each concept was found."""
+        manifest = self._manifest
+        for rank, term in enumerate(explanation.terms):
+            if term.overridden:
+                continue
+            index = term.concept_id
+            if manifest.has_exemplar_distances and (shown := manifest.concepts[index].exemplars):
+                distances = outputs[EXEMPLAR_DISTANCES][row, index, : len(shown)]
+                term.nearest_exemplar = int(distances.argmin())
+            if grid := manifest.patch_grid:
+                peak, box = int(outputs[PEAK_PATCHES][row, index]), term.box
+                box.x, box.y, box.width, box.height = grid.box(peak, decoded.image_size)
+            if grid and maps:
                 heat = term.similarity_map
                 heat.height, heat.width = grid.rows, grid.columns
-                heat.values.extend(outputs[PATCH_SIMILARITIES][row, concept_id].ravel().tolist())
                 heat.extent.width, heat.extent.height = decoded.image_size
+                if TOP_SIMILARITIES in outputs:
+                    heat.values.extend(outputs[TOP_SIMILARITIES][row, rank].ravel().tolist())
+                else:
+                    heat.values.extend(outputs[PATCH_SIMILARITIES][row, index].ravel().tolist())
 
-    def _suggest(self, reply: pb.PredictResponse, sums: Sums, question: Question) -> None:
-        if not self._beliefs:
-            reply.warnings.append("this model has no named concepts to suggest checking")
-        doubts = self._beliefs.doubts(sums, settled=question.overrides.activations)
-        for named, likeliest, change in doubts[: question.suggestions]:
-            reply.suggestions.add(
-                concept_name=named.name,
-                value=likeliest,
-                expected_change=change,
-                accuracy=named.accuracy,
-            )
+    def _advise(
+        self,
+        reply: pb.PredictResponse,
+        sums: Sums,
+        decoded: Decoded,
+        question: Question,
+        rerun: Rerun,
+    ) -> None:
+        if question.suggestions:
+            if not self._beliefs:
+                reply.warnings.append("this model has no named concepts to suggest checking")
+            doubts = self._beliefs.doubts(sums, settled=question.overrides.activations)
+            for named, likeliest, change in doubts[: question.suggestions]:
+                reply.suggestions.add(
+                    concept_name=named.name,
+                    value=likeliest,
+                    expected_change=change,
+                    accuracy=named.accuracy,
+                )
+        if question.counterfactual:
+            others = (question.label, question.against)
+            target = next((i for i in others if i not in (None, sums.logits.argmax())), None)
+            found = self._counterfactuals.find(sums, decoded, target, question.overrides, rerun)
+            reply.counterfactual.CopyFrom(found)

@@ -1,12 +1,17 @@
 """The sum behind a logit: logit = bias + Σ relevance × activation. Pure NumPy."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from conceptserve.bundle.manifest import ACTIVATIONS, BIAS, LOGITS, RELEVANCES
+from conceptserve.bundle.manifest import (
+    ACTIVATIONS,
+    BIAS,
+    LOGITS,
+    RELEVANCES,
+    TOP_RELEVANCES,
+)
 from conceptserve.errors import SumMismatchError
 
 Size = TypeVar("Size", float, np.ndarray)
@@ -16,39 +21,51 @@ _UNDERFLOW = 1e-30  # products too small for float32 may be flushed to zero
 
 
 class Sums(NamedTuple):
-    """One input's sum for every class."""
+    """Every class's sum, for one input or along a first axis of N."""
 
     logits: np.ndarray  # classes
     activations: np.ndarray  # concepts
-    relevances: np.ndarray  # classes × concepts
-    bias: np.ndarray  # classes
+    relevances: np.ndarray  # classes × concepts; with N inputs, the first axis may be 1
+    bias: np.ndarray  # classes, with no first axis
 
     @classmethod
-    def of(cls, outputs: Mapping[str, np.ndarray], row: int) -> Self:
-        relevances = outputs[RELEVANCES]
-        own = relevances[row if len(relevances) > 1 else 0]
-        return cls(outputs[LOGITS][row], outputs[ACTIVATIONS][row], own, outputs[BIAS])
+    def of_batch(cls, outputs: Mapping[str, np.ndarray]) -> Self:
+        logits = outputs[LOGITS]
+        if RELEVANCES in outputs:
+            return cls(logits, outputs[ACTIVATIONS], outputs[RELEVANCES], outputs[BIAS])
+        # The graph sent the predicted class's alone, so no other class may be asked for.
+        own = outputs[TOP_RELEVANCES]
+        relevances = np.broadcast_to(own[:, None], (*logits.shape, own.shape[1]))
+        return cls(logits, outputs[ACTIVATIONS], relevances, outputs[BIAS])
+
+    def row(self, index: int) -> Self:
+        own = self.relevances[index if len(self.relevances) > 1 else 0]
+        return type(self)(self.logits[index], self.activations[index], own, self.bias)
 
     def overridden(self, activations: Mapping[int, float]) -> Self:
         """Moves the graph's own logits by what these terms change, in float64."""
         if not activations:
             return self
         ids, changed = list(activations), self.activations.astype(np.float64)
-        changed[ids] = list(activations.values())
-        moves = self.relevances[:, ids] @ (changed[ids] - self.activations[ids])
+        changed[..., ids] = list(activations.values())
+        steps = changed[..., ids] - self.activations[..., ids]
+        moves = (self.relevances[..., ids] * steps[..., None, :]).sum(-1)
         return self._replace(logits=self.logits + moves, activations=changed)
 
 
-@dataclass(frozen=True, slots=True)
-class Decomposition:
-    logit: float
-    bias: float
-    concept_ids: list[int]
-    activations: list[float]
-    relevances: list[float]
-    contributions: list[float]
-    remainder: float
-    tolerance: float
+class Decomposition(NamedTuple):
+    """Of N inputs. A row's terms are the first `counts[row]` columns."""
+
+    logits: np.ndarray  # N
+    biases: np.ndarray  # N
+    counts: np.ndarray  # N
+    concept_ids: np.ndarray  # N × the most terms
+    activations: np.ndarray
+    relevances: np.ndarray
+    contributions: np.ndarray
+    remainders: np.ndarray  # N
+    tolerances: np.ndarray  # N
+    mismatches: dict[int, SumMismatchError]  # by row: those that must not be shown
 
 
 def rounding_bound(size: Size, terms: int) -> Size:
@@ -63,71 +80,85 @@ def rounding_bound(size: Size, terms: int) -> Size:
 
 def check_sum(total: float, logit: float, tolerance: float) -> None:
     if not abs(total - logit) <= tolerance < np.inf:  # written so that NaN fails
-        raise SumMismatchError(
-            f"the explanation adds up to {total:.9g}, but the logit is {logit:.9g} "
-            f"(tolerance {tolerance:.2g})"
-        )
+        raise _mismatch(total, logit, tolerance)
 
 
 def decompose(
-    logits: np.ndarray,  # classes
-    activations: np.ndarray,  # concepts
-    relevances: np.ndarray,  # classes × concepts
-    bias: np.ndarray,  # classes
+    sums: Sums,
+    labels: np.ndarray,  # N
     *,
-    label: int,
-    against: int | None,
     top_k: int,
-    always: Sequence[int] = (),
+    against: int | None = None,
+    always: np.ndarray | None = None,  # a mask of (N ×) concepts
     path: bool = False,
-    inherited: float = 0.0,
+    largest: np.ndarray | None = None,  # N × at least top_k
+    inherited: np.ndarray | float = 0.0,
 ) -> Decomposition:
-    """Splits a logit, or the margin between two, into its largest terms and the rest.
+    """Splits each logit, or the margin between two, into its largest terms and the rest.
 
     The concepts in `always` are listed too. A `path` is instead every active concept, in order.
-    Raises SumMismatchError unless they add up to the logit that the graph itself computed.
-    `inherited` is the tolerance of the sum that an overridden one was made from.
+    `largest` spares the sorting, if the graph has done it. Each sum is checked against the logit
+    that the graph itself computed. `inherited` is the tolerance of the sum that an overridden one
+    was made from.
     """
+    inputs = np.arange(len(labels))
+    own = inputs if len(sums.relevances) > 1 else 0
     # In float64 the product of two float32 values is exact.
-    values = activations.astype(np.float64)
-    weights = relevances[label].astype(np.float64)
-    logit, offset = float(logits[label]), float(bias[label])
+    values = sums.activations.astype(np.float64)
+    weights = sums.relevances[own, labels].astype(np.float64)
+    logits = sums.logits[inputs, labels].astype(np.float64)
+    biases = sums.bias[labels].astype(np.float64)
     contributions = values * weights
     magnitudes = np.abs(contributions)
-    size = abs(offset) + float(magnitudes.sum())
+    sizes = np.abs(biases) + magnitudes.sum(1)
     if against is not None:
         # Each logit has its own rounding error, however much of the two sums cancels.
-        size += abs(float(bias[against])) + float(np.abs(values * relevances[against]).sum())
-        weights -= relevances[against]
-        logit -= float(logits[against])
-        offset -= float(bias[against])
+        rival = sums.relevances[:, against]
+        sizes += abs(float(sums.bias[against])) + np.abs(values * rival).sum(1)
+        weights -= rival
+        logits -= sums.logits[:, against]
+        biases -= sums.bias[against]
         contributions = values * weights
         magnitudes = np.abs(contributions)
 
+    rows = inputs[:, None]
     if path:
-        order, count = (values == 0).argsort(kind="stable"), int(np.count_nonzero(values))
+        order = (values == 0).argsort(1, kind="stable")
+        shown = values[rows, order] != 0
     else:
-        order = (-magnitudes).argsort(kind="stable")
-        count = min(top_k, int(np.count_nonzero(magnitudes)))
-    shown, rest = order[:count], order[count:]
-    if always and not path:
-        wanted = np.isin(rest, always)
-        shown, rest = np.concatenate([shown, rest[wanted]]), rest[~wanted]
-    result = Decomposition(
-        logit=logit,
-        bias=offset,
-        concept_ids=shown.tolist(),
-        activations=values[shown].tolist(),
-        relevances=weights[shown].tolist(),
-        contributions=contributions[shown].tolist(),
-        remainder=float(contributions[rest].sum()),
-        tolerance=rounding_bound(size, len(values)) + inherited,
+        order = (-magnitudes).argsort(1, kind="stable") if largest is None else largest
+        order = order[:, :top_k] if always is None else order
+        shown = magnitudes[rows, order] > 0
+        if always is not None:
+            shown[:, top_k:] = False
+            shown |= np.broadcast_to(always, values.shape)[rows, order]
+            first = (~shown).argsort(1, kind="stable")
+            order, shown = order[rows, first], shown[rows, first]
+    counts = shown.sum(1)
+    order, shown = order[:, : counts.max()], shown[:, : counts.max()]
+    picked = contributions[rows, order]
+    contributions[rows, order] = np.where(shown, 0, picked)
+    remainders = contributions.sum(1)
+
+    tolerances = rounding_bound(sizes, values.shape[1]) + inherited
+    totals = biases + picked.sum(1, where=shown) + remainders
+    holds = (np.abs(totals - logits) <= tolerances) & (tolerances < np.inf)
+    failed = [] if holds.all() else np.flatnonzero(~holds).tolist()
+    return Decomposition(
+        *(logits, biases, counts, order, values[rows, order], weights[rows, order], picked),
+        *(remainders, tolerances),
+        {row: _mismatch(totals[row], logits[row], tolerances[row]) for row in failed},
     )
-    check_sum(offset + sum(result.contributions) + result.remainder, logit, result.tolerance)
-    return result
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:
     exponentials = np.exp(logits.astype(np.float64) - logits.max(-1, keepdims=True))
     probabilities: np.ndarray = exponentials / exponentials.sum(-1, keepdims=True)
     return probabilities
+
+
+def _mismatch(total: float, logit: float, tolerance: float) -> SumMismatchError:
+    return SumMismatchError(
+        f"the explanation adds up to {total:.9g}, but the logit is {logit:.9g} "
+        f"(tolerance {tolerance:.2g})"
+    )

@@ -1,22 +1,23 @@
-"""A request's input to one row of a batch."""
+"""A request's inputs to rows of a batch."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import NamedTuple
 
 import numpy as np
 from google.protobuf import struct_pb2
 
 from conceptserve.bundle.manifest import ImageSpec, InputSpec, TableSpec
 from conceptserve.errors import InvalidInputError
-from conceptserve.inputs.images import decode_image
+from conceptserve.inputs.images import decode_image, decode_pixels
 from conceptserve.inputs.rows import RowEncoder
 from conceptserve.v1 import prediction_pb2 as pb
 
 
-@dataclass(frozen=True, slots=True)
-class Decoded:
+class Decoded(NamedTuple):
     tensor: np.ndarray  # without a batch axis
     image_size: tuple[int, int] = (0, 0)  # the caller's upright image: width, height
-    warnings: dict[int, str] = field(default_factory=dict)  # by the column that was filled in
+    warnings: Mapping[int, str] = MappingProxyType({})  # by the column that was filled in
 
 
 class Decoder:
@@ -28,26 +29,42 @@ class Decoder:
 
     def decode(self, message: pb.Input, field_name: str) -> Decoded:
         """`field_name` is where the input stood in the request, for error messages."""
-        kind = message.WhichOneof("kind")
+        kind, spec = message.WhichOneof("kind"), self._spec
         try:
-            if kind == "image" and isinstance(self._spec, ImageSpec):
-                return Decoded(*decode_image(message.image, self._spec))
             if kind == "features" and self.rows:
                 return Decoded(self.rows.from_features(message.features.values))
             if kind == "row" and self.rows:
                 row = {name: plain(value) for name, value in message.row.fields.items()}
                 features, warnings = self.rows.from_row(row)
                 return Decoded(features, warnings=warnings)
+            if kind == "image" and isinstance(spec, ImageSpec):
+                return Decoded(*decode_image(message.image, spec))
+            if kind == "pixels" and isinstance(spec, ImageSpec):
+                sent = message.pixels
+                shape = sent.height, sent.width, sent.channels
+                return Decoded(decode_pixels(sent.data, shape, spec), (sent.width, sent.height))
         except InvalidInputError as error:
             raise InvalidInputError(f"{field_name}.{kind}: {error}") from error
-        expected = "'row' or 'features'" if self.rows else "'image'"
+        expected = "'row' or 'features'" if self.rows else "'image' or 'pixels'"
         raise InvalidInputError(
             f"{field_name}: got {repr(kind) if kind else 'nothing'}; this model expects {expected}"
         )
 
+    def decode_packed(self, messages: Sequence[pb.Input]) -> list[Decoded] | None:
+        """All at once, if every one is a row of valid `features`. Otherwise `decode` each."""
+        if not self.rows or len(messages[0].features.values) != len(self.rows.names):
+            return None
+        try:
+            table = np.array([message.features.values[:] for message in messages], np.float32)
+        except ValueError:  # of several lengths
+            return None
+        return list(map(Decoded, table)) if self.rows.are_valid(table).all() else None
+
 
 def plain(value: struct_pb2.Value) -> object:
     kind = value.WhichOneof("kind")
+    if kind == "number_value":
+        return value.number_value
     if kind in ("struct_value", "list_value"):  # never valid, so only its outline is needed
         return {} if kind == "struct_value" else []
     return None if kind in (None, "null_value") else getattr(value, kind)

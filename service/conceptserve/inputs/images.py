@@ -30,6 +30,23 @@ def decode_image(data: bytes, spec: ImageSpec) -> tuple[np.ndarray, tuple[int, i
     return fit_image(image, spec), size
 
 
+def decode_pixels(data: bytes, shape: tuple[int, int, int], spec: ImageSpec) -> np.ndarray:
+    """The same pixels that a lossless file of them would give."""
+    height, width, channels = shape
+    if channels not in (1, 3, 4) or not 0 < height * width <= MAX_PIXELS:
+        raise InvalidInputError(
+            f"got {height} × {width} pixels of {channels} channels; expected 1, 3 or 4 channels, "
+            f"and from one pixel to {MAX_PIXELS // 10**6} megapixels"
+        )
+    if len(data) != height * width * channels:
+        raise InvalidInputError(
+            f"got {len(data)} bytes; expected {height * width * channels}, one for each of "
+            f"{height} × {width} × {channels} values"
+        )
+    pixels = np.frombuffer(data, np.uint8).reshape(shape)
+    return pixels if shape == spec.shape else fit_image(as_shown(image_from_pixels(pixels)), spec)
+
+
 def fit_image(image: Image.Image, spec: ImageSpec) -> np.ndarray:
     resized = image.resize((spec.width, spec.height), Image.Resampling.BICUBIC)
     return np.asarray(resized.convert("L" if spec.channels == 1 else "RGB")).reshape(spec.shape)
@@ -55,18 +72,13 @@ def open_upright(data: bytes, at_least: int) -> tuple[Image.Image, tuple[int, in
             width, height = image.size
             if width * height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
-                raise InvalidInputError(
-                    "got floating-point or signed pixels, which have no set white level; "
-                    "expected 8 or 16 unsigned bits a channel"
-                )
             # Of a HEIC file that would give its thumbnail, which an editor may have left stale.
             reduced = image.format != "HEIF" and image.draft(None, (at_least, at_least))
             if image.width * image.height > _LARGE_PIXELS:
                 turn.enter_context(_large_decodes)
             png_depth = data[24] if image.format == "PNG" else 8
             turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-            upright = as_shown(ImageOps.exif_transpose(image), png_depth)
+            upright = shown_upright(image, png_depth)
     except InvalidInputError:
         raise
     except UnidentifiedImageError:
@@ -83,6 +95,16 @@ def open_upright(data: bytes, at_least: int) -> tuple[Image.Image, tuple[int, in
     if not reduced:
         return upright, upright.size
     return upright, (height, width) if turned else (width, height)
+
+
+def shown_upright(image: Image.Image, png_depth: int = 8) -> Image.Image:
+    """A copy, as a viewer shows it."""
+    if image.mode == "F" or (image.mode == "I" and image.format != "PPM"):
+        raise InvalidInputError(
+            "got floating-point or signed pixels, which have no set white level; "
+            "expected 8 or 16 unsigned bits a channel"
+        )
+    return as_shown(ImageOps.exif_transpose(image), png_depth)
 
 
 def _formats(data: bytes) -> tuple[str, ...]:

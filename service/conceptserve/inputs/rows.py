@@ -74,15 +74,27 @@ class RowEncoder:
         self._limits = [_limits(column) for column in spec.columns]
         self._low, self._high = np.array(self._limits).T
         self._categorical = np.array([bool(column.categories) for column in spec.columns])
+        self._has_categories = bool(self._categorical.any())
+        # Where any float is already the feature. No float lies within those of a category.
+        self._plain = [
+            (math.inf, 0) if column.categories else limits
+            for column, limits in zip(spec.columns, self._limits, strict=True)
+        ]
 
     def from_row(self, row: Mapping[str, object]) -> tuple[np.ndarray, dict[int, str]]:
         """Returns the features, and a warning by column index for each value filled in."""
         try:
-            values = [row[column.name] for column in self._columns]
+            values = [row[name] for name in self.names]
         except KeyError:
             values = self._match_loosely(row)
-        features, warnings = [], {}
-        for index, (column, value) in enumerate(zip(self._columns, values, strict=True)):
+        features: list[float] = []
+        warnings = {}
+        for value, (low, high) in zip(values, self._plain, strict=True):
+            if type(value) is float and low <= value <= high:
+                features.append(value)
+                continue
+            index = len(features)
+            column = self._columns[index]
             if is_missing(value) if column.categories else is_missing_number(value):
                 features.append(NO_CATEGORY if column.categories else column.mean)
                 used = "no category" if column.categories else f"the mean, {column.mean:.4g}"
@@ -104,16 +116,21 @@ class RowEncoder:
                 f"got {len(values)} values; expected {len(self._columns)}, for the columns "
                 f"{listed(self.names)}"
             )
-        features = np.array(values, np.float32)
-        valid = (features >= self._low) & (features <= self._high)  # false for NaN
-        valid &= ~self._categorical | (features == np.floor(features))
-        if not valid.all():
+        features = np.array(values[:], np.float32)  # a list, which NumPy reads sooner
+        if not (valid := self.are_valid(features)).all():
             index = int(valid.argmin())
             raise InvalidInputError(
                 f"value {index} ({self._columns[index].name!r}) is {features[index]:g}; "
                 f"expected {self._expected(index)}"
             )
         return features
+
+    def are_valid(self, features: np.ndarray) -> np.ndarray:
+        """For each of … × columns."""
+        valid: np.ndarray = (features >= self._low) & (features <= self._high)  # false for NaN
+        if self._has_categories:
+            valid &= ~self._categorical | (features == np.floor(features))
+        return valid
 
     def number(self, index: int, value: object) -> float:
         number = parse_number(value)

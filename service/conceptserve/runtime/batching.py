@@ -11,6 +11,7 @@ from conceptserve.runtime.priority import yield_to_the_loop
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
+Submission = tuple[Sequence[Job], asyncio.Future[Sequence[Result | Exception]]]
 
 _CLOSE_SECONDS = 5  # a stalled run must not hold up the exit
 
@@ -35,8 +36,9 @@ class Batcher(Generic[Job, Result]):
         self.max_batch = max_batch
         self._began: list[float | None] = [None] * lanes  # when each one's batch did
         self._loop = asyncio.get_running_loop()
-        self._waiting: deque[tuple[Job, asyncio.Future[Result]]] = deque()
-        self._changed = threading.Condition()
+        self._waiting: deque[Submission[Job, Result]] = deque()
+        self._depth = 0
+        self._changed = threading.Condition(threading.Lock())
         self._closed = False
         self._threads = [
             threading.Thread(target=self._work, args=[lane], name=name, daemon=True)
@@ -50,15 +52,16 @@ class Batcher(Generic[Job, Result]):
         return [began for began in self._began if began is not None]
 
     def depth(self) -> int:
-        return len(self._waiting)
+        return self._depth
 
-    def submit(self, jobs: Sequence[Job]) -> list[asyncio.Future[Result]]:
-        """Queues jobs together. Cancelling a future drops its job, unless that has started."""
-        futures: list[asyncio.Future[Result]] = [self._loop.create_future() for _ in jobs]
+    def submit(self, jobs: Sequence[Job]) -> asyncio.Future[Sequence[Result | Exception]]:
+        """These jobs stay together in one batch. Cancelling drops them, unless it has started."""
+        future: asyncio.Future[Sequence[Result | Exception]] = self._loop.create_future()
         with self._changed:
-            self._waiting.extend(zip(jobs, futures, strict=True))
-            self._changed.notify(-(-len(jobs) // self.max_batch))
-        return futures
+            self._waiting.append((jobs, future))
+            self._depth += len(jobs)
+            self._changed.notify()
+        return future
 
     async def close(self) -> None:
         """Finishes the queued jobs and ends the threads."""
@@ -72,26 +75,28 @@ class Batcher(Generic[Job, Result]):
     def _work(self, lane: int) -> None:
         yield_to_the_loop()
         while batch := self._next_batch():
-            jobs, futures = zip(*batch, strict=True)
             self._began[lane] = monotonic()
+            outcomes = self._run([job for jobs, _ in batch for job in jobs])
             # One wake-up of the loop for the whole batch.
-            self._loop.call_soon_threadsafe(_deliver, futures, self._run(list(jobs)))
+            self._loop.call_soon_threadsafe(_deliver, batch, outcomes)
             self._began[lane] = None
-            del batch, jobs, futures  # or they would keep a replaced model in memory
+            del batch, outcomes  # or they would keep a replaced model in memory
 
-    def _next_batch(self) -> list[tuple[Job, asyncio.Future[Result]]]:
+    def _next_batch(self) -> list[Submission[Job, Result]]:
         """Blocks until there is work. Empty once closed and drained."""
-        batch: list[tuple[Job, asyncio.Future[Result]]] = []
+        batch: list[Submission[Job, Result]] = []
+        room = self.max_batch
         with self._changed:
-            while len(batch) < self.max_batch:
-                if self._waiting:
-                    job, future = self._waiting.popleft()
-                    if not future.cancelled():  # read off the loop: at worst a job runs in vain
-                        batch.append((job, future))
-                elif batch or self._closed:
-                    break
-                else:
+            while not batch and (self._waiting or not self._closed):
+                if not self._waiting:
                     self._changed.wait()
+                while self._waiting and (not batch or len(self._waiting[0][0]) <= room):
+                    batch.append(self._waiting.popleft())
+                    self._depth -= len(batch[-1][0])
+                    if batch[-1][1].cancelled():  # read off the loop: at worst it runs in vain
+                        batch.pop()
+                    else:
+                        room -= len(batch[-1][0])
         return batch
 
     def _run(self, jobs: list[Job]) -> Sequence[Result | Exception]:
@@ -101,13 +106,9 @@ class Batcher(Generic[Job, Result]):
             return [error] if len(jobs) == 1 else [self._run([job])[0] for job in jobs]
 
 
-def _deliver(
-    futures: Sequence[asyncio.Future[Result]], outcomes: Sequence[Result | Exception]
-) -> None:
-    for future, outcome in zip(futures, outcomes, strict=True):
-        if future.cancelled():
-            continue
-        if isinstance(outcome, Exception):
-            future.set_exception(outcome)
-        else:
-            future.set_result(outcome)
+def _deliver(batch: list[Submission[Job, Result]], outcomes: Sequence[Result | Exception]) -> None:
+    end = 0
+    for jobs, future in batch:
+        end += len(jobs)
+        if not future.cancelled():
+            future.set_result(outcomes[end - len(jobs) : end])

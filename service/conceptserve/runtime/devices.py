@@ -2,7 +2,6 @@
 
 import ctypes
 import logging
-import os
 import sys
 from collections.abc import Callable
 from typing import Literal, TypeVar, get_args
@@ -48,9 +47,3 @@ def require_cuda_driver() -> None:
         raise DeviceError(
             f"the NVIDIA driver reports error {status}: {(reason.value or b'unknown').decode()}"
         )
-
-
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

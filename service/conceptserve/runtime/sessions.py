@@ -13,7 +13,8 @@ import onnxruntime as ort
 
 from conceptserve.bundle.manifest import BATCH_AXIS, BIAS, InputSpec
 from conceptserve.errors import DeviceError
-from conceptserve.runtime.devices import Device, usable_cores
+from conceptserve.runtime.cores import usable_cores
+from conceptserve.runtime.devices import Device
 
 Outputs = dict[str, np.ndarray]
 
@@ -57,7 +58,9 @@ class CpuSession:
 
     def __init__(self, model: Path, spec: InputSpec, max_batch: int, threads: int) -> None:
         self._input = spec.tensor_name
-        self._session = ort.InferenceSession(model, _options(threads), ["CPUExecutionProvider"])
+        self._session = ort.InferenceSession(
+            model, session_options(threads), ["CPUExecutionProvider"]
+        )
         self._session.run(None, {self._input: np.zeros((max_batch, *spec.shape), spec.dtype)})
 
     def run(self, batch: np.ndarray, names: Sequence[str]) -> Outputs:
@@ -123,7 +126,7 @@ class _Slot:
         self.size = size
         self._input = spec.tensor_name
         self._staged = np.zeros((size, *spec.shape), spec.dtype)
-        options = _options(threads=1)
+        options = session_options(threads=1)
         options.add_free_dimension_override_by_name(BATCH_AXIS, size)
         self._session, self._device = _cuda_session(model, options)
         self._on_device = ort.OrtValue.ortvalue_from_numpy(self._staged, self._device, 0)
@@ -166,10 +169,12 @@ def _preload_cuda_libraries() -> None:
         ort.preload_dlls()
 
 
-def _options(threads: int) -> ort.SessionOptions:
+def session_options(threads: int) -> ort.SessionOptions:
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4  # its errors also come as exceptions, and its lines aren't JSON
     # Spin between the operators of one run, but not after it: decoding needs those cores.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    # On an x86 processor without VNNI, the fastest int8 products overflow.
+    options.add_session_config_entry("session.x64quantprecision", "1")
     return options

@@ -1,6 +1,7 @@
 """The five calls, with no transport: messages in, and messages or ConceptServeErrors out."""
 
 import asyncio
+from collections.abc import Sequence
 
 from conceptserve.decisions.records import decision
 from conceptserve.decisions.writing import DecisionLog
@@ -50,7 +51,7 @@ class Core:
         answers: dict[int | None, Answer] = {}
         size = 0
 
-        def receive(start: int, outcomes: list[Outcome]) -> None:
+        def receive(start: int, outcomes: Sequence[Outcome]) -> None:
             nonlocal size
             ticket.finish(len(outcomes))
             for index, outcome in enumerate(outcomes, start):

@@ -1,9 +1,11 @@
 """TLS certificates and bearer tokens, read again whenever their files change."""
 
 import hashlib
+import ipaddress
 import logging
 import ssl
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -110,3 +112,19 @@ class Credentials:
                 f"can't use {settings.tls_client_ca}; expected PEM certificates"
             ) from error
         return grpc.ssl_server_certificate_configuration([(key, cert)], *client_ca)
+
+
+def warn_if_open(settings: Settings) -> None:
+    loopback = settings.host == "localhost"
+    with suppress(ValueError):
+        loopback = ipaddress.ip_address(settings.host).is_loopback
+    if loopback:
+        return
+    if not (settings.token_file or settings.tls_client_ca):
+        log.warning(
+            "anyone who can reach %s may predict and read the exemplars, which are training data; "
+            "set --token-file or --tls-client-ca",
+            settings.host,
+        )
+    elif not settings.tls_cert:
+        log.warning("tokens will cross the network unencrypted; set --tls-cert and --tls-key")

@@ -24,6 +24,7 @@ from conceptserve.server.core import Core
 from conceptserve.server.credentials import Credentials
 from conceptserve.server.intake import Intake
 from conceptserve.server.metrics import Metrics
+from conceptserve.server.ports import address, cant_listen
 from conceptserve.server.settings import MB, Settings
 from conceptserve.v1 import prediction_pb2 as pb
 
@@ -90,15 +91,12 @@ class GrpcTransport:
 
     def _bind(self, tls: grpc.ServerCredentials | None) -> str:
         host, port = self._settings.host, self._settings.grpc_port
-        host = f"[{host}]" if ":" in host else host
         try:
             if tls:
-                return f"{host}:{self._server.add_secure_port(f'{host}:{port}', tls)}"
-            return f"{host}:{self._server.add_insecure_port(f'{host}:{port}')}"
+                return address(host, self._server.add_secure_port(address(host, port), tls))
+            return address(host, self._server.add_insecure_port(address(host, port)))
         except RuntimeError as error:
-            raise ConceptServeError(
-                f"can't listen on {host}:{port}; is it in use? Choose another with --grpc-port"
-            ) from error
+            raise cant_listen(host, port, "--grpc-port", "it may be in use") from error
 
     async def _handle(
         self, method: str, kind: type[Message], answer: Answerer, _: object, context: Any
@@ -173,7 +171,8 @@ def _status(error: ConceptServeError) -> tuple[grpc.StatusCode, str, list[tuple[
 
 def _options(settings: Settings) -> list[tuple[str, int]]:
     options = [
-        ("grpc.so_reuseport", 0),  # or a second server would silently take half of the calls
+        # Only among workers, or a second server would silently take half of the calls.
+        ("grpc.so_reuseport", int(settings.workers > 1)),
         ("grpc.max_receive_message_length", settings.max_request_mb * MB),
         # Probing widens every stream's window to megabytes, which unread requests then fill.
         ("grpc.http2.bdp_probe", 0),

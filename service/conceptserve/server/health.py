@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Awaitable, Callable
 from time import monotonic
 
@@ -18,7 +19,7 @@ class Health:
     def __init__(self, catalog: Catalog, stall_seconds: float) -> None:
         self.serving = False  # from when the models are warm until the server is told to stop
         self._catalog, self._stall_seconds = catalog, stall_seconds
-        self._beat = monotonic()
+        self._beat = math.inf  # until `watch` begins
 
     def ready(self) -> bool:
         return self.serving and not self.fault()

@@ -2,25 +2,27 @@
 
 import asyncio
 import gc
-import ipaddress
 import logging
 import os
 import signal
-from collections.abc import AsyncIterator, Coroutine
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass
+import sys
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Protocol
 
 from conceptserve.decisions.writing import DecisionLog
 from conceptserve.errors import ConceptServeError
 from conceptserve.server.catalog import Catalog
 from conceptserve.server.core import Core
-from conceptserve.server.credentials import Credentials
+from conceptserve.server.credentials import Credentials, warn_if_open
 from conceptserve.server.directory import find_models
 from conceptserve.server.gauges import StateCollector
 from conceptserve.server.grpc_transport import GrpcTransport
 from conceptserve.server.health import Health
+from conceptserve.server.logs import logging_to_stderr
 from conceptserve.server.metrics import Metrics
 from conceptserve.server.monitoring import MonitoringServer
+from conceptserve.server.ports import Addresses
 from conceptserve.server.settings import Settings
 
 _CREDENTIALS_SECONDS = 1
@@ -28,22 +30,29 @@ _CREDENTIALS_SECONDS = 1
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Addresses:
-    grpc: str
-    metrics: str
+class Monitor(Protocol):
+    url: str
+
+    def stop(self) -> None: ...
+
+
+Reporter = Callable[[Metrics, Health], Monitor]  # a worker's stand-in for the metrics port
 
 
 @asynccontextmanager
-async def running(settings: Settings, metrics: Metrics | None = None) -> AsyncIterator[Addresses]:
+async def running(
+    settings: Settings, metrics: Metrics | None = None, reporter: Reporter | None = None
+) -> AsyncIterator[Addresses]:
     """A ready server. On leaving, it turns unready and finishes the calls that it has accepted.
 
     The ports are bound first, so that a clash shows at once and probes answer while models load.
+    A worker binds last, since until then the others had better take the calls.
     """
     find_models(settings.directory)
     metrics = metrics or Metrics()
     credentials = Credentials(settings)
-    _warn_if_open(settings)
+    if not reporter:
+        warn_if_open(settings)
     catalog = Catalog(settings, metrics)
     health = Health(catalog, settings.stall_seconds)
     metrics.registry.register(StateCollector(catalog, health))
@@ -53,8 +62,10 @@ async def running(settings: Settings, metrics: Metrics | None = None) -> AsyncIt
         def in_background(work: Coroutine[None, None, None]) -> None:
             stack.callback(asyncio.create_task(work).cancel)
 
-        monitoring = MonitoringServer(
-            metrics.registry, health, settings.host, settings.metrics_port
+        monitoring = (
+            reporter(metrics, health)
+            if reporter
+            else MonitoringServer(metrics.registry, health, settings.host, settings.metrics_port)
         )
         stack.callback(monitoring.stop)
         decisions = None
@@ -62,22 +73,35 @@ async def running(settings: Settings, metrics: Metrics | None = None) -> AsyncIt
             decisions = DecisionLog(settings.decision_log, metrics.count_decisions)
             stack.push_async_callback(asyncio.to_thread, decisions.close)
         stack.push_async_callback(catalog.close)
+        if reporter:
+            await catalog.load()
         transport = GrpcTransport(Core(catalog, metrics, decisions), settings, credentials, metrics)
         await transport.start()
         stack.push_async_callback(transport.stop)
         in_background(health.watch(transport.set_ready))
         in_background(_follow(credentials))
 
-        await catalog.load()
+        if not reporter:
+            await catalog.load()
         in_background(catalog.watch())
         health.serving = True
         await transport.set_ready(True)
         stack.push_async_callback(_drain, transport, health, settings.drain_seconds)
-        log.info("ready: gRPC at %s, metrics at %s/metrics", transport.address, monitoring.url)
         yield Addresses(transport.address, monitoring.url)
 
 
-async def serve_until_signalled(settings: Settings, metrics: Metrics) -> None:
+def serve_in_this_process(settings: Settings, reporter: Reporter | None = None) -> None:
+    if sys.platform == "win32":
+        from asyncio import run
+    else:
+        from uvloop import run  # takes about a fifth less of a core for each call
+
+    metrics = Metrics()
+    with logging_to_stderr(settings, metrics.lost_log_lines.inc):
+        run(_until_signalled(settings, metrics, reporter))
+
+
+async def _until_signalled(settings: Settings, metrics: Metrics, reporter: Reporter | None) -> None:
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     numbers = (signal.SIGINT, signal.SIGTERM)
 
@@ -90,10 +114,12 @@ async def serve_until_signalled(settings: Settings, metrics: Metrics) -> None:
         signal.signal(number, on_signal)
     gc.freeze()  # the imported modules, which would make each full collection a long pause
     gc.set_threshold(10_000)  # each call makes hundreds of objects, and few outlive it
-    async with running(settings, metrics):
+    level = logging.DEBUG if reporter else logging.INFO  # a supervisor says these for its workers
+    async with running(settings, metrics, reporter) as addresses:
+        log.log(level, "%s", addresses.announcement())
         await stop.wait()
-        log.info("stopping")
-    log.info("stopped")
+        log.log(level, "stopping")
+    log.log(level, "stopped")
 
 
 async def _drain(transport: GrpcTransport, health: Health, seconds: float) -> None:
@@ -112,19 +138,3 @@ async def _follow(credentials: Credentials) -> None:
     while True:
         await asyncio.sleep(_CREDENTIALS_SECONDS)
         await asyncio.to_thread(credentials.refresh)
-
-
-def _warn_if_open(settings: Settings) -> None:
-    loopback = settings.host == "localhost"
-    with suppress(ValueError):
-        loopback = ipaddress.ip_address(settings.host).is_loopback
-    if loopback:
-        return
-    if not (settings.token_file or settings.tls_client_ca):
-        log.warning(
-            "anyone who can reach %s may predict and read the exemplars, which are training data; "
-            "set --token-file or --tls-client-ca",
-            settings.host,
-        )
-    elif not settings.tls_cert:
-        log.warning("tokens will cross the network unencrypted; set --tls-cert and --tls-key")

@@ -8,23 +8,23 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from typing import Literal
 
-LogFormat = Literal["auto", "json", "text"]
-LogLevel = Literal["debug", "info", "warning", "error"]
+from conceptserve.server.settings import Settings
 
 _BACKLOG = 10_000
+_WHOLE_WRITE = 4096  # a pipe keeps this many bytes together, whatever other workers write
 _STANDARD = frozenset(vars(logging.makeLogRecord({}))) | {"message", "asctime"}
 
 
 @contextmanager
-def logging_to_stderr(form: LogFormat, level: LogLevel, lost: Callable[[], None]) -> Iterator[None]:
+def logging_to_stderr(settings: Settings, lost: Callable[[], None]) -> Iterator[None]:
     handler, root = _BackgroundHandler(lost), logging.getLogger()
+    form = settings.log_format
     plain = form == "text" or (form == "auto" and sys.stderr.isatty())
     handler.setFormatter(_TextFormatter() if plain else _JsonFormatter())
     root.addHandler(handler)
     # Ours alone: at debug level, other libraries log parts of the input.
-    logging.getLogger("conceptserve").setLevel(level.upper())
+    logging.getLogger("conceptserve").setLevel(settings.log_level.upper())
     logging.captureWarnings(True)
     try:
         yield
@@ -86,6 +86,11 @@ class _BackgroundHandler(logging.Handler):
                 lines = [self._lines.get()]
                 lines += [self._lines.get() for _ in range(self._lines.qsize())]
                 with suppress(OSError):
-                    stream.write("".join(lines))
+                    size = 0
+                    for line in lines:
+                        if (size := size + len(line)) > _WHOLE_WRITE:
+                            stream.flush()
+                            size = len(line)
+                        stream.write(line)
                     stream.flush()
                 self._finishing.wait(0.02)  # under load, one wake-up for many lines

@@ -1,8 +1,9 @@
 """Prometheus counters and histograms. Every label comes from a bundle, never from a client."""
 
+from bisect import bisect_left
 from functools import cache, partial
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
 
 # Stands for every name that isn't being served. `train` allows no name that starts like it.
 UNKNOWN_MODEL = "_unknown"
@@ -12,12 +13,19 @@ _SECONDS = (*(step * 10.0**power for power in range(-5, 1) for step in (2.5, 5, 
 _BUCKETS = tuple(float(f"{bound:.2g}") for bound in _SECONDS)
 
 
+class _Histogram(Histogram):
+    def observe_many(self, amount: float, count: int) -> None:
+        """A batch's inputs share one figure, and `observe` would cost more than explaining each."""
+        self._sum.inc(amount * count)
+        self._buckets[bisect_left(self._upper_bounds, amount)].inc(count)
+
+
 class Metrics:
     """One server's metrics, in a registry of their own. Thread-safe."""
 
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
-        ProcessCollector(namespace="conceptserve", registry=registry)
+        self._process = ProcessCollector(namespace="conceptserve", registry=registry)
         self.requests = Counter(
             "conceptserve_requests_total",
             "Predict and PredictBatch calls, by gRPC status.",
@@ -37,7 +45,7 @@ class Metrics:
             ["model", "code"],
             registry=registry,
         )
-        self.stage_seconds = Histogram(
+        self.stage_seconds = _Histogram(
             "conceptserve_stage_duration_seconds",
             "Time in each stage: decode, queue and explain for an input, compute for a batch.",
             ["model", "stage"],
@@ -92,6 +100,12 @@ class Metrics:
             ["outcome"],
             registry=registry,
         )
+
+    def counts(self) -> list[Metric]:
+        """The counters and histograms alone."""
+        kept = [one for one in vars(self).values() if isinstance(one, Counter | Histogram)]
+        families = (family for one in (*kept, self._process) for family in one.collect())
+        return [family for family in families if family.type != "gauge"]
 
     def count_decisions(self, outcome: str, count: int) -> None:
         self._decisions.labels(outcome).inc(count)

@@ -3,31 +3,34 @@
 import socket
 import threading
 from collections.abc import Iterable
+from typing import Protocol
 from wsgiref.simple_server import WSGIRequestHandler
 from wsgiref.types import StartResponse, WSGIEnvironment
 
 from prometheus_client import CollectorRegistry, make_wsgi_app
 from prometheus_client.exposition import ThreadingWSGIServer
 
-from conceptserve.errors import ConceptServeError
-from conceptserve.server.health import Health
+from conceptserve.server.ports import address, cant_listen
+
+
+class Probed(Protocol):
+    def ready(self) -> bool: ...
+
+    def fault(self) -> str: ...
 
 
 class MonitoringServer:
     """Answers on threads of its own from the moment it is created, however busy the loop is."""
 
-    def __init__(self, registry: CollectorRegistry, health: Health, host: str, port: int) -> None:
+    def __init__(self, registry: CollectorRegistry, health: Probed, host: str, port: int) -> None:
         self._health = health
         self._metrics = make_wsgi_app(registry)
         ipv6 = ":" in host
         try:
             self._server = (_Ipv6Server if ipv6 else ThreadingWSGIServer)((host, port), _Handler)
         except OSError as error:
-            raise ConceptServeError(
-                f"can't listen on {host}:{port}: {error.strerror}; "
-                "choose another with --host or --metrics-port"
-            ) from error
-        self.url = f"http://{f'[{host}]' if ipv6 else host}:{self._server.server_port}"
+            raise cant_listen(host, port, "--metrics-port", error.strerror) from error
+        self.url = f"http://{address(host, self._server.server_port)}"
         self._server.set_app(self._route)
         threading.Thread(target=self._server.serve_forever, args=[0.1], daemon=True).start()
 

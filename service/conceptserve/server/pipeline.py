@@ -2,20 +2,21 @@
 
 import asyncio
 import logging
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from dataclasses import dataclass
 from time import monotonic
+from typing import NamedTuple
 
 from conceptserve.bundle.manifest import ACTIVATIONS
 from conceptserve.decisions.records import input_sha256
 from conceptserve.errors import ConceptServeError, SumMismatchError, UnavailableError
 from conceptserve.explain.questions import Question
-from conceptserve.inputs.decoding import Decoded
+from conceptserve.explain.replies import Reply
+from conceptserve.inputs.decoding import Decoded, Decoder
 from conceptserve.predictor import Predictor
 from conceptserve.runtime.batching import Batcher
-from conceptserve.runtime.devices import usable_cores
 from conceptserve.runtime.priority import yield_to_the_loop
 from conceptserve.server.admission import Admission, Pace
 from conceptserve.server.calls import Call
@@ -27,8 +28,7 @@ from conceptserve.v1 import prediction_pb2 as pb
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, slots=True)
-class Order:
+class Order(NamedTuple):
     """What a call's inputs share. One Predictor does all of its work, whatever is swapped in."""
 
     call: Call
@@ -36,8 +36,7 @@ class Order:
     question: Question
 
 
-@dataclass(frozen=True, slots=True)
-class Answer:
+class Answer(NamedTuple):
     reply: pb.PredictResponse
     input_sha256: str  # empty unless decisions are logged
 
@@ -45,8 +44,7 @@ class Answer:
 Outcome = Answer | Exception
 
 
-@dataclass(frozen=True, slots=True)
-class _Job:
+class _Job(NamedTuple):
     order: Order
     decoded: Decoded
     input_sha256: str
@@ -61,7 +59,7 @@ class Pipeline:
 
     def __init__(self, default: Predictor, settings: Settings, metrics: Metrics) -> None:
         name = default.bundle.name
-        self._cores = usable_cores()
+        self._cores = settings.cores
         self._hashes = settings.decision_log is not None
         self._metrics = ModelMetrics(metrics, name)
         self._decoders = ThreadPoolExecutor(self._cores, f"decode-{name}", yield_to_the_loop)
@@ -87,14 +85,13 @@ class Pipeline:
         return self._watched[1]
 
     async def predict(self, order: Order, message: pb.Input) -> Outcome:
-        (outcome,) = await self._run(order, [("input", message)])
-        return outcome
+        return (await self._run(order, [message], None))[0]
 
     async def predict_each(
         self,
         order: Order,
         messages: Sequence[pb.Input],
-        receive: Callable[[int, list[Outcome]], None],
+        receive: Callable[[int, Sequence[Outcome]], None],
     ) -> None:
         """Hands `receive` each run of outcomes with its first index. If it raises, work ends."""
         window = self.admission.window
@@ -104,8 +101,7 @@ class Pipeline:
 
         async def feed() -> None:
             for start in starts:
-                run = enumerate(messages[start : start + step], start)
-                receive(start, await self._run(order, [(f"inputs[{i}]", m) for i, m in run]))
+                receive(start, await self._run(order, messages[start : start + step], start))
 
         async with self._long_calls if len(messages) > window else nullcontext():
             count = -(-min(window, len(messages)) // step)
@@ -121,56 +117,49 @@ class Pipeline:
         await self.batcher.close()
         self._decoders.shutdown(wait=False, cancel_futures=True)
 
-    async def _run(self, order: Order, inputs: list[tuple[str, pb.Input]]) -> list[Outcome]:
+    async def _run(
+        self, order: Order, messages: Sequence[pb.Input], first: int | None
+    ) -> Sequence[Outcome]:
+        """`first` is where the messages start in a batch call."""
         now = monotonic()
-        # One ordinary row costs less than a hop to a thread.
-        if order.predictor.decoder.rows and len(inputs) == 1 and order.call.size < 2**16:
-            jobs = self._decode(order, inputs, now)
+        if _is_light(order, messages):
+            jobs = self._decode(order, messages, first, now)
         else:
-            loop = asyncio.get_running_loop()
-            jobs = await loop.run_in_executor(self._decoders, self._decode, order, inputs, now)
-        futures = self.batcher.submit([job for job in jobs if isinstance(job, _Job)])
-        outcomes: list[Outcome] = []
-        try:
-            waiting = iter(futures)
-            for job in jobs:
-                try:
-                    outcomes.append(await next(waiting) if isinstance(job, _Job) else job)
-                except Exception as crash:
-                    outcomes.append(crash)
-        finally:
-            for future in futures:  # if the call was cancelled, so is what remains of it
-                future.cancel()
-        return outcomes
+            jobs = await asyncio.get_running_loop().run_in_executor(
+                self._decoders, self._decode, order, messages, first, now
+            )
+        sound = [job for job in jobs if isinstance(job, _Job)]
+        outcomes = await self.batcher.submit(sound) if sound else []
+        if len(sound) == len(jobs):
+            return outcomes
+        answered = iter(outcomes)
+        return [next(answered) if isinstance(job, _Job) else job for job in jobs]
 
     def _decode(
-        self, order: Order, inputs: list[tuple[str, pb.Input]], arrived: float
+        self, order: Order, messages: Sequence[pb.Input], first: int | None, arrived: float
     ) -> list[_Job | Exception]:
-        jobs: list[_Job | Exception] = []
-        began = monotonic()
-        for field, message in inputs:
-            start = monotonic()
-            try:
-                decoded = order.predictor.decoder.decode(message, field)
-            except ConceptServeError as error:
-                jobs.append(type(error)(str(error)))  # without the traceback, which holds the input
-                continue
-            except Exception as error:  # its text may quote the input, which is never logged
-                crash = RuntimeError(f"decoding raised {type(error).__name__}")
-                jobs.append(crash.with_traceback(error.__traceback__))
-                continue
-            digest = input_sha256(message, decoded) if self._hashes else ""
-            seconds = monotonic() - start
-            self._metrics.decode.observe(seconds)
-            jobs.append(_Job(order, decoded, digest, arrived + seconds))
-        size = len(inputs) * order.call.size // order.call.inputs
-        self.admission.decode.record(monotonic() - began, size)
+        began, decoder = monotonic(), order.predictor.decoder
+        inputs: Sequence[Decoded | Exception] | None
+        if first is None:
+            inputs = [_decoded(decoder, messages[0], "input")]
+        elif not (inputs := decoder.decode_packed(messages)):
+            inputs = [_decoded(decoder, m, f"inputs[{i}]") for i, m in enumerate(messages, first)]
+        seconds = monotonic() - began
+        jobs = [
+            _Job(order, one, input_sha256(message, one) if self._hashes else "", arrived + seconds)
+            if isinstance(one, Decoded)
+            else one
+            for message, one in zip(messages, inputs, strict=True)
+        ]
+        count = sum(isinstance(one, Decoded) for one in inputs)
+        self._metrics.decode.observe_many(seconds / len(inputs), count)
+        self.admission.decode.record(seconds, len(inputs) * order.call.size // order.call.inputs)
         return jobs
 
     def _answer(self, jobs: list[_Job]) -> list[Outcome]:
         """Runs on the batcher's threads."""
         outcomes: dict[int, Outcome] = {}
-        by_version: dict[Predictor, list[int]] = {}
+        by_version: defaultdict[Predictor, list[int]] = defaultdict(list)
         pace = self.admission.compute
         # A job that may finish too late gives way to others. With none waiting, it has its chance.
         each = (
@@ -181,7 +170,7 @@ class Pipeline:
             if job.order.call.deadline < done_at:
                 outcomes[index] = self.admission.refusal("deadline", "the queue moved too slowly")
             else:
-                by_version.setdefault(job.order.predictor, []).append(index)
+                by_version[job.order.predictor].append(index)
         for predictor, indices in by_version.items():
             for start in range(0, len(indices), predictor.max_batch):
                 batch = indices[start : start + predictor.max_batch]
@@ -191,9 +180,11 @@ class Pipeline:
 
     def _compute(self, predictor: Predictor, jobs: list[_Job]) -> list[Outcome]:
         metrics, start = self._metrics, monotonic()
-        maps = any(job.order.question.maps for job in jobs)
+        by_question: defaultdict[Question, list[int]] = defaultdict(list)
+        for row, job in enumerate(jobs):
+            by_question[job.order.question].append(row)
         try:
-            outputs = predictor.compute([job.decoded.tensor for job in jobs], maps)
+            outputs = predictor.compute_for([job.decoded for job in jobs], by_question)
         except Exception:
             if predictor.still_runs():
                 raise
@@ -201,28 +192,54 @@ class Pipeline:
                 log.exception("%s can no longer run", predictor.bundle.name)
             self.device_lost = True
             return [UnavailableError("this server's device has failed") for _ in jobs]
-        metrics.compute.observe(monotonic() - start)
-        metrics.batch_size.observe(len(jobs))
+        computed = monotonic()
+        replies: dict[int, Reply] = {}
+        for question, rows in by_question.items():
+            own = outputs if len(rows) == len(jobs) else predictor.rows_of(outputs, rows)
+            inputs = [jobs[row].decoded for row in rows]
+            replies.update(zip(rows, predictor.explain(own, inputs, question), strict=True))
+        outcomes = self._counted(jobs, replies)
+
         watched, recent = self._watched
         if recent and predictor is watched:
             recent.add(outputs[ACTIVATIONS])
-
-        outcomes: list[Outcome] = []
-        for row, job in enumerate(jobs):
-            metrics.queue.observe(start - job.waiting_since)
-            explaining = monotonic()
-            try:
-                reply = predictor.explain(outputs, row, job.decoded, job.order.question)
-            except SumMismatchError as error:
-                metrics.sum_failures.inc()
-                outcomes.append(error)
-            else:
-                reply.request_id = job.order.call.id
-                metrics.predictions(reply.original.label or reply.label).inc()
-                if reply.unfamiliar:
-                    metrics.unfamiliar.inc()
-                outcomes.append(Answer(reply, job.input_sha256))
-            metrics.explain.observe(monotonic() - explaining)
-        side_by_side = len(self.batcher.running_since())
-        self.admission.compute.record((monotonic() - start) / side_by_side, len(jobs))
+        for since, count in Counter(job.waiting_since for job in jobs).items():
+            metrics.queue.observe_many(start - since, count)
+        metrics.compute.observe(computed - start)
+        metrics.batch_size.observe(len(jobs))
+        end = monotonic()
+        metrics.explain.observe_many((end - computed) / len(jobs), len(jobs))
+        self.admission.compute.record((end - start) / len(self.batcher.running_since()), len(jobs))
         return outcomes
+
+    def _counted(self, jobs: list[_Job], replies: dict[int, Reply]) -> list[Outcome]:
+        outcomes: list[Outcome] = []
+        labels, unfamiliar = [], 0
+        for row, (order, _, digest, _) in enumerate(jobs):
+            if isinstance(reply := replies[row], SumMismatchError):
+                self._metrics.sum_failures.inc()
+                outcomes.append(reply)
+                continue
+            reply.request_id = order.call.id
+            labels.append(reply.original.label if reply.HasField("original") else reply.label)
+            unfamiliar += reply.unfamiliar
+            outcomes.append(Answer(reply, digest))
+        for label, count in Counter(labels).items():
+            self._metrics.predictions(label).inc(count)
+        self._metrics.unfamiliar.inc(unfamiliar)
+        return outcomes
+
+
+def _is_light(order: Order, messages: Sequence[pb.Input]) -> bool:
+    """One ordinary row costs less than a hop to a thread."""
+    return len(messages) == 1 and order.call.size < 2**16 and bool(order.predictor.decoder.rows)
+
+
+def _decoded(decoder: Decoder, message: pb.Input, field: str) -> Decoded | Exception:
+    try:
+        return decoder.decode(message, field)
+    except ConceptServeError as error:
+        return type(error)(str(error))  # without the traceback, which holds the input
+    except Exception as error:  # its text may quote the input, which is never logged
+        crash = RuntimeError(f"decoding raised {type(error).__name__}")
+        return crash.with_traceback(error.__traceback__)

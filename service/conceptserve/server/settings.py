@@ -2,12 +2,17 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
+from conceptserve.runtime.cores import usable_cores
 from conceptserve.runtime.devices import DeviceChoice
 
 MB = 2**20
 MAX_BATCH_INPUTS = 4096
 MAX_REPLY_BYTES = 64 * MB
+
+LogFormat = Literal["auto", "json", "text"]
+LogLevel = Literal["debug", "info", "warning", "error"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +24,7 @@ class Settings:
     grpc_port: int = 0
     metrics_port: int = 0
     device: DeviceChoice = "auto"
+    workers: int = 1
     max_batch: int | None = None
     threads: int | None = None
     poll_seconds: float = 1
@@ -35,4 +41,11 @@ class Settings:
     tls_client_ca: Path | None = None
     token_file: Path | None = None
     decision_log: Path | None = None
+    log_format: LogFormat = "auto"
+    log_level: LogLevel = "info"
     only: tuple[str, ...] = ()  # if given, other models in the directory are left alone
+
+    @property
+    def cores(self) -> int:
+        """One worker's share."""
+        return max(usable_cores() // self.workers, 1)

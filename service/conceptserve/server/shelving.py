@@ -119,9 +119,9 @@ class ModelVersions:
             name = self._folder_name or bundle.name
             bundle = replace(bundle, name=name, version=version)
             settings = self._settings
-            predictor = Predictor(
-                bundle, self._device, settings.max_batch, settings.threads, crowded=True
-            )
+            is_image = bundle.manifest.input.kind == "image"
+            threads = settings.threads or (settings.cores if is_image else None)
+            predictor = Predictor(bundle, self._device, settings.max_batch, threads, crowded=True)
             if stamp(path) != before:  # then what was checksummed may not be what was loaded
                 raise BundleError.at(path, "incomplete", "it changed while it was being loaded")
         except DeviceError as error:

@@ -34,14 +34,28 @@ class Intervention(_message.Message):
     def __init__(self, concept_id: _Optional[int] = ..., concept_name: _Optional[str] = ..., activation: _Optional[float] = ..., value: _Optional[_Union[_struct_pb2.Value, _Mapping]] = ...) -> None: ...
 
 class Input(_message.Message):
-    __slots__ = ("image", "row", "features")
+    __slots__ = ("image", "row", "features", "pixels")
     IMAGE_FIELD_NUMBER: _ClassVar[int]
     ROW_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
+    PIXELS_FIELD_NUMBER: _ClassVar[int]
     image: bytes
     row: _struct_pb2.Struct
     features: Features
-    def __init__(self, image: _Optional[bytes] = ..., row: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., features: _Optional[_Union[Features, _Mapping]] = ...) -> None: ...
+    pixels: Pixels
+    def __init__(self, image: _Optional[bytes] = ..., row: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., features: _Optional[_Union[Features, _Mapping]] = ..., pixels: _Optional[_Union[Pixels, _Mapping]] = ...) -> None: ...
+
+class Pixels(_message.Message):
+    __slots__ = ("height", "width", "channels", "data")
+    HEIGHT_FIELD_NUMBER: _ClassVar[int]
+    WIDTH_FIELD_NUMBER: _ClassVar[int]
+    CHANNELS_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    height: int
+    width: int
+    channels: int
+    data: bytes
+    def __init__(self, height: _Optional[int] = ..., width: _Optional[int] = ..., channels: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Features(_message.Message):
     __slots__ = ("values",)

@@ -13,7 +13,7 @@ from captum.attr import IntegratedGradients, KernelShap, Lime, Saliency
 from torch import Tensor
 
 from conceptserve.bundle.manifest import LOGITS, MODEL_FILE
-from conceptserve.predictor import REPLAY_TOLERANCE
+from conceptserve.predictor import REPLAY_TOLERANCES
 from conceptserve_training.audit.regions import Regions
 from conceptserve_training.audit.subject import Subject
 from conceptserve_training.audit.torch_graph import TorchGraph
@@ -83,6 +83,8 @@ class PostHoc:
 
     def _load_graph(self) -> str | None:
         subject = self._subject
+        if (precision := subject.bundle.manifest.precision) != "float32":
+            return f"its backbone is in {precision}; audit the float32 export for these"
         expected, whole = subject.outputs[LOGITS][0], self._whole.clone().requires_grad_()
         try:
             self._graph = TorchGraph(subject.bundle.path / MODEL_FILE)
@@ -90,7 +92,7 @@ class PostHoc:
         except Exception as error:  # any family's graph may come here
             return f"its graph can't be run in PyTorch: {error}"
         gap = np.abs(logits.detach().numpy() - expected).max()
-        if not gap <= REPLAY_TOLERANCE * max(1, np.abs(expected).max()):
+        if not gap <= REPLAY_TOLERANCES["float32"] * max(1, np.abs(expected).max()):
             return f"its graph's logits are off by {gap:.2g} in PyTorch"
         if not logits.requires_grad or not self._regions.continuous.any():
             return "its logits change in steps, and have no gradient"

@@ -52,7 +52,7 @@ class Subject:
         return all_outputs(self._predictor, inputs)
 
     def sums(self, example: int) -> Sums:
-        return Sums.of(self.outputs, example)
+        return Sums.of_batch(self.outputs).row(example)
 
     def accuracy(self, logits: np.ndarray) -> float:
         return float((logits.argmax(1) == self.labels).mean())

@@ -39,8 +39,15 @@ class Feed:
     """View 0 of an example is the example itself. The others are augmented."""
 
     def __init__(
-        self, model: "Family", dataset: Dataset, recipe: Recipe, ranks: Ranks = ALONE
+        self,
+        model: "Family",
+        dataset: Dataset,
+        recipe: Recipe,
+        ranks: Ranks = ALONE,
+        private: bool = False,
     ) -> None:
+        """A `private` one's features neither come from other runs nor stay for them."""
+        self._private = private
         self.dataset, self.ranks = dataset, ranks
         self._model, self._seed = model, recipe.seed
         self._device = model.device
@@ -147,4 +154,5 @@ class Feed:
     @cached_property
     def _stored(self) -> FeatureCache | None:
         """A small picture is computed sooner than it is read."""
-        return FeatureCache(self._model) if max(self.dataset.spec.shape) > SMALL_IMAGE else None
+        is_small = max(self.dataset.spec.shape) <= SMALL_IMAGE
+        return None if is_small or self._private else FeatureCache(self._model)

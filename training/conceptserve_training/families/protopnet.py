@@ -224,9 +224,7 @@ class ProtoPNet(Family):
             self.sources[slots] = torch.stack([images, patches[images, slots]], dim=1)
             pushed[slots] = True
         self._keep(pushed)  # a class with few images has that many prototypes
-        for slot, (image, patch) in enumerate(self.sources):
-            x = feed.take("train", image[None])
-            self.prototypes[slot] = self.embed(self.backbone.patches(x))[0, patch]
+        self.reanchor(feed)
         warn_of_collapse(
             self.prototypes,
             self.embed(self.backbone.patches(feed.take("train", feed.sample("train", 16)))).flatten(
@@ -241,6 +239,12 @@ class ProtoPNet(Family):
         self.head = torch.zeros_like(self.head).index_add(1, first, self.head)
         self._keep(first == torch.arange(len(first), device=first.device))
         return f"{len(self.owners)} prototypes"
+
+    @torch.no_grad()
+    def reanchor(self, feed: Feed) -> None:
+        for slot, (image, patch) in enumerate(self.sources):
+            x = feed.take("train", image[None])
+            self.prototypes[slot] = self.embed(self.backbone.patches(x))[0, patch]
 
     @torch.no_grad()
     def prune(self, feed: Feed) -> str:

@@ -1,0 +1,1 @@
+"""Our speed beside that of other servers and methods. `python -m benchmarks.speed --help`."""

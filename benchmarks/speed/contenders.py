@@ -1,0 +1,157 @@
+"""Each server, running, with the requests that it takes and the check of its replies."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+
+import conceptserve
+from benchmarks.speed.load import Endpoint, drive
+from conceptserve import wire
+from conceptserve.bundle.reading import open_bundle
+from conceptserve.runtime.cores import usable_cores
+from conceptserve.server.oip.messages import message
+from conceptserve.v1 import prediction_pb2 as pb
+
+# What each peer's own environment holds, beside onnxruntime and pillow.
+PEERS = {
+    "triton": ["nvidia-pytriton"],
+    "mosec": ["mosec"],
+    "kserve": ["kserve"],
+    "mlserver": ["mlserver", "uvloop==0.21.0"],
+}
+_ports = count(20_000, 10)  # the namespace is ours alone
+
+
+def install_peers(folder: Path) -> None:
+    for name, packages in PEERS.items():
+        subprocess.run([sys.executable, "-m", "venv", folder / name], check=True)
+        pip = [folder / name / "bin/pip", "install", "--quiet", "onnxruntime", "pillow"]
+        subprocess.run([*pip, *packages], check=True)
+
+
+class Work:
+    """A model, the inputs to send it in turn, and their right answers."""
+
+    def __init__(self, bundle: Path, inputs: list[bytes] | np.ndarray) -> None:
+        self.bundle, self.inputs = open_bundle(bundle), inputs
+        self.expected = conceptserve.load(bundle, device="cpu").predict_batch(inputs)
+        classes = self.bundle.manifest.classes
+        self.labels = np.array([classes.index(one.label) for one in self.expected])
+        self.is_images = self.bundle.manifest.input.kind == "image"
+
+    def batches(self, rows: int) -> list[np.ndarray]:
+        """Indices into the inputs."""
+        starts = range(0, max(len(self.inputs), 2 * rows), rows)
+        return [np.arange(start, start + rows) % len(self.inputs) for start in starts]
+
+    def check(self, index: int, reply: pb.PredictResponse) -> None:
+        got, expected = wire.prediction(reply), self.expected[index]  # which checks the sum
+        assert got.label == expected.label
+        assert len(got.explanation.terms) == 5
+        assert abs(got.explanation.logit - expected.explanation.logit) < 1e-3
+
+    def ours(self, address: str, rows: int = 1, named: bool = False) -> Endpoint:
+        values, name, batches = self.inputs, self.bundle.name, self.batches(rows)
+        if named:
+            columns = [column.name for column in self.bundle.manifest.input.columns]
+            values = [dict(zip(columns, row, strict=True)) for row in values]
+        inputs = list(map(wire.input_message, values))
+        requests = [
+            pb.PredictBatchRequest(model=name, inputs=[inputs[i] for i in batch])
+            if rows > 1
+            else pb.PredictRequest(model=name, input=inputs[batch[0]])
+            for batch in batches
+        ]
+
+        def check(turn: int, reply: bytes) -> None:
+            if rows == 1:
+                replies = [pb.PredictResponse.FromString(reply)]
+            else:
+                replies = [r.prediction for r in pb.PredictBatchResponse.FromString(reply).results]
+            for index, one in zip(batches[turn], replies, strict=True):
+                self.check(index, one)
+
+        method = "PredictBatch" if rows > 1 else "Predict"
+        url = f"http://{address}/conceptserve.v1.PredictionService/{method}"
+        bodies = [request.SerializeToString() for request in requests]
+        return Endpoint(url, bodies, check, headers=["x-request-id: speed"], rows=rows)
+
+    def theirs(self, peer: str, port: int, rows: int = 1) -> Endpoint:
+        batches = self.batches(rows)
+        raw = [self.inputs[b[0]] if self.is_images else self.inputs[b].tobytes() for b in batches]
+
+        def check(turn: int, reply: bytes) -> None:
+            assert np.frombuffer(reply, np.int64).tolist() == self.labels[batches[turn]].tolist()
+
+        def check_tensor(turn: int, reply: bytes) -> None:
+            got = message("ModelInferResponse").FromString(reply)
+            listed = np.array(got.outputs[0].contents.int64_contents, np.int64)
+            check(turn, b"".join(got.raw_output_contents) or listed.tobytes())
+
+        if peer == "bare":
+            return Endpoint(f"http://127.0.0.1:{port}/Bare/Label", raw, check)
+        if peer == "mosec":
+            return Endpoint(f"http://127.0.0.1:{port}/inference", raw, check, grpc=False)
+        bodies = [self._infer_request(data, rows, peer) for data in raw]
+        url = f"http://127.0.0.1:{port}/inference.GRPCInferenceService/ModelInfer"
+        return Endpoint(url, bodies, check_tensor, rows=rows)
+
+    def _infer_request(self, data: bytes, rows: int, peer: str) -> bytes:
+        request = message("ModelInferRequest")(model_name="model", id="speed")
+        if not self.is_images:
+            request.inputs.add(name="x", datatype="FP32", shape=[rows, len(data) // 4 // rows])
+            request.raw_input_contents.append(data)
+        elif peer == "triton":
+            request.inputs.add(name="x", datatype="BYTES", shape=[1, 1])
+            request.raw_input_contents.append(len(data).to_bytes(4, "little") + data)
+        else:
+            tensor = request.inputs.add(name="x", datatype="BYTES", shape=[1])
+            tensor.contents.bytes_contents.append(data)
+        return request.SerializeToString()
+
+
+@contextmanager
+def peer(name: str, environments: Path, work: Work) -> Iterator[int]:
+    """Yields its port, once it gives right answers."""
+    port, scripts = next(_ports), Path(__file__).with_name("peers")
+    command = [sys.executable, scripts / "bare.py"]
+    if name != "bare":
+        command = [environments.absolute() / name / "bin/python", scripts / f"with_{name}.py"]
+    if name == "mosec":
+        command += ["--address", "127.0.0.1", "--port", str(port), "--timeout", "60000"]
+    model = work.bundle.path.absolute() / "model.onnx"
+    environment = os.environ | {
+        "MODEL": str(model),
+        "PORT": str(port),
+        "CORES": str(usable_cores()),
+    }
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
+        process = subprocess.Popen(
+            command, cwd=folder, env=environment, stdout=log, stderr=log, start_new_session=True
+        )
+        try:
+            deadline = time.monotonic() + 90
+            while True:
+                try:
+                    drive(work.theirs(name, port), 1, 0.2)
+                    break
+                except (ConnectionError, AssertionError, IndexError, ValueError) as error:
+                    if process.poll() is not None or time.monotonic() > deadline:
+                        raise RuntimeError(Path(log.name).read_text()[:3000]) from error
+                    time.sleep(0.5)
+            yield port
+        finally:
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(10)
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # the workers that it started

@@ -1,0 +1,168 @@
+"""What decoding and explaining cost, in one process."""
+
+import io
+import tempfile
+from collections.abc import Callable
+from itertools import cycle
+from pathlib import Path
+from time import perf_counter
+
+import numpy as np
+from PIL import Image
+
+import conceptserve
+from benchmarks.speed.rounds import Rounds
+from benchmarks.speed.servers import session
+from conceptserve.bundle.manifest import ImageSpec
+from conceptserve.bundle.reading import open_bundle
+from conceptserve.explain.questions import Question
+from conceptserve.inputs.decoding import Decoded
+from conceptserve.inputs.images import decode_image
+from conceptserve.predictor import Predictor
+from conceptserve.runtime.cores import usable_cores
+
+_SPEC = ImageSpec(height=224, width=224, channels=3)
+
+
+def large_jpeg(files: list[bytes]) -> None:
+    """A mosaic of small photos is sharp all over, which is the hardest case for the decoder."""
+    tiles = cycle(Image.open(io.BytesIO(file)).convert("RGB") for file in files)
+    mosaic = Image.new("RGB", (4032, 3024))
+    for y in range(0, mosaic.height, 252):
+        for x in range(0, mosaic.width, 252):
+            mosaic.paste(next(tiles), (x, y))
+    smooth = mosaic.crop((0, 0, 2016, 1512)).resize(mosaic.size, Image.Resampling.LANCZOS)
+    for name, image in (("a sharp mosaic", mosaic), ("the same, enlarged twice", smooth)):
+        image.save(file := io.BytesIO(), "JPEG", quality=90)
+        data = file.getvalue()
+        print(f"A 12-megapixel JPEG of {len(data) / 1e6:.1f} MB: {name}")
+        ways = {
+            "ours": _timed(lambda data=data: decode_image(data, _SPEC)),
+            "Pillow": _timed(lambda data=data: Image.open(io.BytesIO(data)).resize((224, 224))),
+        }
+        Rounds(ways, 21, "ms").ratio(*ways)
+
+
+def explanation(files: list[bytes]) -> None:
+    """On one core, from pixels to the reply's bytes. Random weights cost what real ones do."""
+    with tempfile.TemporaryDirectory() as folder:
+        bundle, plain = _wide_models(Path(folder))
+        predictor = Predictor(open_bundle(bundle), "cpu", threads=1)
+    runtime, question = session(plain, 1), Question(top_k=5, maps=True)
+    inputs = cycle([Decoded(*decode_image(file, _SPEC))] for file in files)
+
+    def explain() -> None:
+        batch = next(inputs)
+        (reply,) = predictor.explain(predictor.compute_for(batch, [question]), batch, question)
+        assert len(reply.explanation.terms) == 5
+        reply.SerializeToString()
+
+    def label() -> None:
+        runtime.run(None, {"image": next(inputs)[0].tensor[None]})[0].argmax()
+
+    print("ResNet-18 with 2,000 prototypes and 200 classes, beside one with a linear head")
+    ways = {"explained": _timed(explain), "label only": _timed(label)}
+    Rounds(ways, 400, "ms").ratio(*ways)
+
+
+def post_hoc(bundle: Path, files: list[bytes]) -> None:
+    """Each labels and explains one image at a time, on every core."""
+    import timm
+    import torch
+    from captum.attr import IntegratedGradients, LayerGradCam
+
+    torch.set_num_threads(usable_cores())
+    network = timm.create_model("resnet18", num_classes=5).eval().requires_grad_(False)
+    network.to(memory_format=torch.channels_last).fc.requires_grad_(True)
+    model, turns = conceptserve.load(bundle, device="cpu"), cycle(files)
+    gradients, cam = IntegratedGradients(network), LayerGradCam(network, network.layer4)
+
+    def attribute(method: Callable, **options: int) -> None:
+        pixels = torch.tensor(decode_image(next(turns), _SPEC)[0])
+        x = pixels[None].permute(0, 3, 1, 2) / 255
+        with torch.no_grad():
+            label = int(network(x).argmax())
+        method(x, target=label, **options)
+
+    def one_pass_cam() -> None:
+        """Captum runs the network twice, which a careful server wouldn't."""
+        x = torch.tensor(decode_image(next(turns), _SPEC)[0])[None].permute(0, 3, 1, 2) / 255
+        features = network.forward_features(x).requires_grad_()
+        (slopes,) = torch.autograd.grad(network.forward_head(features).max(), features)
+        (slopes.mean((2, 3), keepdim=True) * features).sum(1).relu()
+
+    print("Against post-hoc methods in PyTorch, on ResNet-18")
+    ways = {
+        "ours": _timed(lambda: model.predict(next(turns)), 10),
+        "integrated gradients": _timed(
+            lambda: attribute(gradients.attribute, n_steps=50, internal_batch_size=10)
+        ),
+        "Grad-CAM": _timed(lambda: attribute(cam.attribute), 10),
+        "Grad-CAM in one pass": _timed(one_pass_cam, 10),
+    }
+    result = Rounds(ways, 7, "ms")
+    for name in list(ways)[1:]:
+        result.ratio(name, "ours")
+
+
+def _timed(work: Callable[[], object], repeats: int = 1) -> Callable[[], float]:
+    def milliseconds() -> float:
+        times = []
+        for _ in range(repeats):
+            start = perf_counter()
+            work()
+            times.append(perf_counter() - start)
+        return 1000 * float(np.median(times))
+
+    work()
+    return milliseconds
+
+
+def _wide_models(folder: Path) -> tuple[Path, bytes]:
+    """A real export of an untrained protopnet, and the same backbone under a linear head."""
+    import torch
+
+    from conceptserve.bundle import manifest as names
+    from conceptserve.bundle.manifest import Manifest, PatchGrid, Provenance
+    from conceptserve.bundle.writing import draft_bundle
+    from conceptserve_training.families.protopnet import ProtoPNet, ProtoPNetRecipe
+    from conceptserve_training.family import Task
+    from conceptserve_training.graph import ServedGraph
+    from conceptserve_training.novelty import Novelty
+    from conceptserve_training.onnx_export import to_onnx
+    from conceptserve_training.top_terms import add_top_terms
+
+    task = Task(spec=_SPEC, classes=tuple(map(str, range(200))), examples=1)
+    model = ProtoPNet(task, ProtoPNetRecipe(backbone="resnet18")).eval().requires_grad_(False)
+    novelty = Novelty(model.scaling)
+    novelty.fit(torch.randn(1000, 1024), torch.arange(1000) % 200)
+    graph = ServedGraph(model, novelty)
+    pair = np.random.default_rng(0).integers(256, size=(2, *_SPEC.shape), dtype=np.uint8)
+    blank = {"created": "", "recipe": {}, "data_sha256": "", "examples": {}, "libraries": {}}
+    manifest = Manifest(
+        name="wide",
+        family=model.name,
+        input=_SPEC,
+        classes=task.classes,
+        concepts=tuple(model.describe_concepts(2000)),
+        fixed_relevances=True,
+        patch_grid=PatchGrid(rows=7, columns=7),
+        novelty_threshold=1,
+        provenance=Provenance(seed=0, **blank),
+    )
+    with draft_bundle(folder / "wide") as draft:
+        graph.write_onnx(draft.path / names.MODEL_FILE, pair)
+        top_terms = add_top_terms(draft.path / names.MODEL_FILE, manifest)
+        draft.write_arrays(names.REPLAY_FILE, {"image": pair} | graph.run(pair))
+        draft.write_manifest(manifest.model_copy(update={"top_terms": top_terms}))
+        bundle = draft.publish()
+
+    class Plain(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.backbone, self.head = model.backbone, torch.nn.Linear(512, 200)
+
+        def forward(self, image: torch.Tensor) -> torch.Tensor:
+            return self.head(self.backbone.frozen(image).mean(1))
+
+    return bundle, to_onnx(Plain().eval(), pair, "image", ["logits"]).SerializeToString()

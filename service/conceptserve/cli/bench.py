@@ -1,0 +1,132 @@
+"""conceptserve bench"""
+
+import asyncio
+import dataclasses
+import json
+from contextlib import ExitStack
+from itertools import islice
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from conceptserve import wire
+from conceptserve.cli import remote
+from conceptserve.cli.training import AsJson, Device
+from conceptserve.client import DEFAULT_ADDRESS, Client
+from conceptserve.errors import InvalidInputError, quoted
+from conceptserve.results import ModelInfo
+from conceptserve.v1 import prediction_pb2 as pb
+
+_MOST_INPUTS = 256
+
+
+def bench(
+    model: Annotated[str, typer.Argument(help="A bundle's path, or a served model's name.")],
+    inputs: Annotated[
+        list[str] | None,
+        typer.Argument(help="Images, tables or folders; by default the model's own exemplars."),
+    ] = None,
+    concurrency: Annotated[
+        str, typer.Option(metavar="A,B", help="The numbers of callers to try.")
+    ] = "1,4,16,64",
+    batch: Annotated[int, typer.Option(min=1, max=4096, help="Inputs in each call.")] = 1,
+    seconds: Annotated[float, typer.Option(min=0.01, max=3600, help="For each number.")] = 3,
+    top_k: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Terms in each reply.")] = 5,
+    workers: Annotated[int, typer.Option(min=1, help="As for `serve`.")] = 1,
+    threads: Annotated[int | None, typer.Option(min=1, help="As for `serve`.")] = None,
+    max_batch: Annotated[int | None, typer.Option(min=1, help="As for `serve`.")] = None,
+    device: Device = "auto",
+    server: remote.Server = None,
+    as_json: AsJson = False,
+    token_file: remote.TokenFile = None,
+    tls: remote.UseTls = False,
+    tls_ca: remote.TlsCa = None,
+    tls_cert: remote.TlsCert = None,
+    tls_key: remote.TlsKey = None,
+) -> None:
+    """Measure throughput and latency as callers are added, and check every reply.
+
+    A bundle gets a server of its own. The callers share this machine's cores with it.
+
+    \b
+    Examples:
+      conceptserve bench exported/flowers photos/ --workers 2
+      conceptserve bench loans applicants.csv --batch 256 --server models.example.com:8001
+    """
+    from conceptserve.server.spawning import spawned
+    from conceptserve.traffic import Traffic
+
+    levels = [int(n) if n.strip().isdecimal() else 0 for n in concurrency.split(",")]
+    if not all(0 < level <= 10_000 for level in levels):
+        raise InvalidInputError(
+            f"--concurrency: got {quoted(concurrency)}; expected numbers from 1 to 10,000"
+        )
+    settings = {"workers": workers, "threads": threads, "max-batch": max_batch, "device": device}
+    flags = [f"--{name}={value}" for name, value in settings.items() if value is not None]
+    with ExitStack() as stack:
+        token, secure = remote.credentials(token_file, tls, tls_ca, tls_cert, tls_key)
+        bundle = None
+        if server is None and remote.is_path(model):
+            from conceptserve.bundle.reading import open_bundle
+
+            bundle, token, secure = open_bundle(Path(model)), None, None
+            model, server = bundle.name, stack.enter_context(spawned(bundle.path, *flags)).grpc
+        elif flags != ["--workers=1", "--device=auto"]:
+            raise InvalidInputError(
+                "--workers, --threads, --max-batch and --device are for a bundle's own server; "
+                "leave them out, or give a bundle's path"
+            )
+        server = server or DEFAULT_ADDRESS
+        with Client(server, token=token, tls=secure) as client:
+            info = client.get_model(model)
+            samples = _read(inputs, info) if inputs else _exemplars(client, info)
+        if not samples and bundle:
+            from conceptserve.samples import replayed_inputs
+
+            samples = replayed_inputs(bundle.manifest.input, bundle.replay())
+        if not samples:
+            raise InvalidInputError(f"{model!r} has no exemplars; give some inputs to send")
+
+        traffic = Traffic(server, token, secure, info, samples, batch, top_k)
+        if not as_json:
+            source = "inputs" if inputs else "of its own examples"
+            typer.echo(
+                f"{info.name} version {info.version} on {info.device}: {len(samples)} {source} "
+                f"in turn, {batch} a call.\n\n"
+                "callers  inputs/s  median ms  95% ms  99% ms  refused  failed"
+            )
+        results = []
+        for level in levels:
+            results.append(got := asyncio.run(traffic.measure(level, seconds)))
+            if not as_json:
+                typer.echo(
+                    f"{level:7}  {got.inputs_per_second:8,.{got.inputs_per_second < 100:d}f}  "
+                    f"{got.median_ms:9.2f}  {got.p95_ms:6.1f}  {got.p99_ms:6.1f}  "
+                    f"{got.refused:7}  {got.failed:6}"
+                )
+    if as_json:
+        header = {"model": info.name, "version": info.version, "device": info.device}
+        sweep = [dataclasses.asdict(result) for result in results]
+        typer.echo(json.dumps(header | {"batch": batch, "sweep": sweep}))
+    if failure := next((result.first_failure for result in results if result.failed), ""):
+        typer.echo(f"error: some calls failed; the first: {failure}", err=True)
+        raise typer.Exit(1)
+
+
+def _read(arguments: list[str], info: ModelInfo) -> list[pb.Input]:
+    from conceptserve.cli.input_files import InputReader
+
+    reader, messages = InputReader(columns=info.columns), []
+    items = (item for argument in arguments for item in reader.read(argument))
+    for source, value in islice(items, _MOST_INPUTS):
+        if isinstance(value, Exception):
+            raise InvalidInputError(f"{source}: {value}")
+        messages.append(wire.input_message(value))
+    return messages
+
+
+def _exemplars(client: Client, info: ModelInfo) -> list[pb.Input]:
+    concepts = (client.get_concept(info.name, concept.id) for concept in info.concepts[:32])
+    found = (one.image or one.row for concept in concepts for one in concept.exemplars[:1])
+    return [wire.input_message(value) for value in found if value]

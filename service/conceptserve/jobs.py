@@ -1,0 +1,85 @@
+"""A client's `predict_batch` as several calls, each of a size that a server takes in its stride."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from conceptserve import wire
+from conceptserve.errors import ConceptServeError, InvalidInputError, LimitError
+from conceptserve.results import Prediction
+from conceptserve.v1 import prediction_pb2 as pb
+from conceptserve.wire import Input, Options, Outcome
+
+_ROWS, _IMAGES, _BYTES = 1024, 64, 8 * 2**20  # the most in one call
+
+
+class Part(NamedTuple):
+    start: int
+    inputs: list[pb.Input]
+
+
+class Job:
+    """Read `parts` on one thread. Any thread may send one, and say how it went.
+
+    Inputs are read only as their turn comes. One that can't even be sent, like a missing file,
+    fails alone.
+    """
+
+    def __init__(self, model: str, version: int, inputs: Iterable[Input], options: Options) -> None:
+        asked, interventions = wire.options_messages(options)
+        self._shared = {"model": model, "options": asked, "interventions": interventions}
+        self._version, self._inputs = version, wire.each_input(inputs)
+        self._outcomes: dict[int, Outcome] = {}
+        self._count = 0
+        self._answered = False
+        self._failure: ConceptServeError | None = None
+
+    def parts(self) -> Iterator[Part]:
+        part, size = Part(0, []), 0
+        for index, value in enumerate(self._inputs):
+            self._count = index + 1
+            if self._failure:
+                continue
+            try:
+                message = wire.input_message(value)
+            except InvalidInputError as error:
+                self._outcomes[index] = error
+                message = pb.Input()  # keeps the server's numbering in step with the caller's
+            most = _IMAGES if message.WhichOneof("kind") in ("image", "pixels") else _ROWS
+            size += (own := message.ByteSize())
+            if len(part.inputs) >= most or (part.inputs and size > _BYTES):
+                yield part
+                part, size = Part(index, []), own
+            part.inputs.append(message)
+        if not self._failure:
+            yield part
+
+    def request(self, part: Part) -> pb.PredictBatchRequest:
+        return pb.PredictBatchRequest(version=self._version, inputs=part.inputs, **self._shared)  # type: ignore[arg-type]
+
+    def succeeded(self, part: Part, reply: pb.PredictBatchResponse) -> None:
+        self._answered = True
+        for index, result in enumerate(reply.results, part.start):
+            if result.HasField("error"):
+                message = result.error.message
+                result.error.message = re.sub(r"^inputs\[\d+\]", f"inputs[{index}]", message)
+            outcome = self._outcomes.setdefault(index, wire.outcome(result))
+            if isinstance(outcome, Prediction):  # so that one version answers the whole job
+                self._version = self._version or outcome.version
+
+    def failed(self, part: Part, error: ConceptServeError) -> list[Part]:
+        """Returns what to send instead. Raises if nothing has been answered, so nothing is lost."""
+        if isinstance(error, LimitError) and (half := len(part.inputs) // 2):
+            start, inputs = part
+            return [Part(start, inputs[:half]), Part(start + half, inputs[half:])]
+        if isinstance(error, LimitError):
+            self._outcomes.setdefault(part.start, error)
+        elif self._answered:
+            self._failure = error
+        else:
+            raise error
+        return []
+
+    def outcomes(self) -> list[Outcome]:
+        unsent = self._failure or ConceptServeError("the server gave no result for this input")
+        return [self._outcomes.get(index, unsent) for index in range(self._count)]

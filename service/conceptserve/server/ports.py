@@ -1,0 +1,50 @@
+"""Where a server listens."""
+
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from conceptserve.errors import ConceptServeError
+
+
+@dataclass(frozen=True)
+class Addresses:
+    grpc: str
+    metrics: str
+
+    def announcement(self) -> str:
+        return f"ready: gRPC at {self.grpc}, metrics at {self.metrics}/metrics"
+
+
+def address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def bound(host: str, port: int, flag: str, shared: bool) -> socket.socket:
+    """A socket that doesn't listen yet. Other processes may bind a `shared` one's port too."""
+    taken = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    try:
+        if hasattr(socket, "SO_REUSEPORT"):  # on Windows the first of these would share the port
+            taken.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            taken.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, shared)
+        taken.bind((host, port))
+    except OSError as error:
+        taken.close()
+        raise cant_listen(host, port, flag, error.strerror) from error
+    return taken
+
+
+@contextmanager
+def reserved(host: str, port: int, flag: str) -> Iterator[int]:
+    """Holds a port for workers to share, unless another server, sharing or not, has it."""
+    with bound(host, port, flag, shared=False) as trial:
+        port = trial.getsockname()[1]
+    with bound(host, port, flag, shared=True):
+        yield port
+
+
+def cant_listen(host: str, port: int, flag: str, reason: str | None) -> ConceptServeError:
+    return ConceptServeError(
+        f"can't listen on {address(host, port)}: {reason}; choose another with --host or {flag}"
+    )

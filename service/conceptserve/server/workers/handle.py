@@ -1,0 +1,64 @@
+"""One worker process, as its supervisor sees it."""
+
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from multiprocessing import Pipe
+from time import monotonic
+
+from prometheus_client import Metric
+
+from conceptserve.server.settings import Settings
+from conceptserve.server.workers.reports import Report
+
+
+class Worker:
+    """Starts the process. A thread replaces the attributes as reports come; any may read them."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.report = Report(ready=False, fault="", counts=[], gauges=None)
+        self.gauges: list[Metric] = []
+        self.error = ""  # its last words
+        self.was_ready = False
+        self.heard_at = monotonic()
+        self.answered = threading.Event()
+        self._pipe, theirs = Pipe()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "conceptserve.server.workers", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C is for the supervisor, which passes it on once
+            )
+        self._pipe.send(settings)
+        self._listener = threading.Thread(target=self._listen, name="worker", daemon=True)
+        self._listener.start()
+
+    def ask_for_gauges(self) -> None:
+        """`answered` is set once they have come. One thread at a time."""
+        self.answered.clear()
+        with suppress(OSError):
+            self._pipe.send(True)
+
+    def has_ended(self) -> bool:
+        """True once the process is gone and its last report has been read."""
+        return self.process.poll() is not None and not self._listener.is_alive()
+
+    def close(self) -> None:
+        self._pipe.close()
+
+    def _listen(self) -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                message, self.heard_at = self._pipe.recv(), monotonic()
+                if isinstance(message, str):
+                    self.error = message
+                    continue
+                self.report = message
+                self.was_ready |= message.ready
+                if message.gauges is not None:
+                    self.gauges = message.gauges
+                    self.answered.set()
+        self.report, self.gauges = self.report._replace(ready=False), []
+        self.answered.set()

@@ -1,0 +1,174 @@
+"""Keeping the workers running, and answering the metrics port for all of them."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+from time import monotonic
+
+from prometheus_client import CollectorRegistry, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from conceptserve.errors import ConceptServeError, InvalidInputError
+from conceptserve.server.credentials import Credentials, warn_if_open
+from conceptserve.server.directory import find_models
+from conceptserve.server.logs import logging_to_stderr
+from conceptserve.server.monitoring import MonitoringServer
+from conceptserve.server.ports import Addresses, address, reserved
+from conceptserve.server.settings import Settings
+from conceptserve.server.workers.handle import Worker
+from conceptserve.server.workers.reports import pooled
+
+_TICK_SECONDS = 0.05
+_ANSWER_SECONDS = 2  # past this, a scrape takes a worker's last report
+_SHORTEST_SILENCE = 10  # a worker says nothing while Python starts, or a large model loads
+_LONGEST_PAUSE = 30
+
+log = logging.getLogger(__name__)
+
+
+def supervise(settings: Settings) -> None:
+    """Serves until a signal, in `settings.workers` other processes."""
+    if sys.platform != "linux":
+        raise InvalidInputError(
+            f"--workers: got {settings.workers}; only Linux shares a port's connections between "
+            "processes, so expected 1"
+        )
+    with ExitStack() as stack:
+        stack.enter_context(logging_to_stderr(settings, lambda: None))
+        find_models(settings.directory)
+        Credentials(settings)
+        warn_if_open(settings)
+        grpc_port = stack.enter_context(reserved(settings.host, settings.grpc_port, "--grpc-port"))
+        crew = Crew(replace(settings, grpc_port=grpc_port))
+        registry = CollectorRegistry()
+        registry.register(crew)
+        monitoring = MonitoringServer(registry, crew, settings.host, settings.metrics_port)
+        stack.callback(monitoring.stop)
+
+        def on_signal(number: int, _: object) -> None:
+            if crew.stopping and number == signal.SIGINT:  # a second Ctrl-C means now
+                crew.kill()
+                os._exit(130)
+            crew.stopping = True
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, on_signal)
+        stack.callback(crew.kill)
+        crew.run(Addresses(address(settings.host, grpc_port), monitoring.url))
+
+
+class Crew(Collector):
+    """`run` is for the main thread. Any other may call `ready`, `fault` and `collect`."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.stopping = False
+        self._settings = settings
+        self._workers: list[Worker] = []
+        self._due: list[float] = []  # when each missing worker is to start
+        self._pause = 0.0
+        self._retired: list[Metric] = []  # what the dead counted, so that no counter falls
+        self._restarts = 0
+        self._served_at: float | None = None  # when a worker was last seen ready
+        self._lock = threading.Lock()  # a worker is either among the living or the retired
+
+    def run(self, addresses: Addresses) -> None:
+        self._due = [0.0] * self._settings.workers
+        while not self.stopping:
+            for worker in self._ended():
+                if self._served_at is None:  # no restart would mend a fault in the settings
+                    raise ConceptServeError(
+                        worker.error or f"a worker {_fate(worker)} at the start"
+                    )
+                self._replace(worker)
+            while self._due and self._due[0] <= monotonic():
+                self._due.pop(0)
+                self._workers = [*self._workers, Worker(self._settings)]
+            ready = [worker.report.ready for worker in self._workers]
+            if self._served_at is None and all(ready):
+                log.info("%s, with %d workers", addresses.announcement(), len(ready))
+                self._served_at = monotonic()
+            elif self._served_at is not None and any(ready):
+                self._served_at = monotonic()
+            time.sleep(_TICK_SECONDS)
+        self._stop()
+
+    def kill(self) -> None:
+        for worker in self._workers:
+            worker.process.kill()
+
+    def ready(self) -> bool:
+        serving = self._served_at is not None and not self.stopping
+        return serving and any(worker.report.ready for worker in self._workers)
+
+    def fault(self) -> str:
+        seconds = self._settings.stall_seconds
+        if self._served_at and not self.stopping and monotonic() - self._served_at > seconds:
+            return f"no worker has been ready for {seconds:g} s"
+        return ""
+
+    def collect(self) -> list[Metric]:
+        with self._lock:
+            for worker in (workers := self._workers):
+                worker.ask_for_gauges()
+            deadline = monotonic() + _ANSWER_SECONDS
+            for worker in workers:
+                worker.answered.wait(max(deadline - monotonic(), 0))
+            theirs = (family for w in workers for family in (*w.report.counts, *w.gauges))
+            families = {family.name: family for family in pooled([*self._retired, *theirs])}
+        ready = sum(worker.report.ready for worker in workers)
+        ours = [
+            GaugeMetricFamily("conceptserve_ready", "As /readyz.", self.ready()),
+            GaugeMetricFamily("conceptserve_alive", "As /healthz.", not self.fault()),
+            GaugeMetricFamily("conceptserve_workers", "Worker processes that are ready.", ready),
+            CounterMetricFamily(
+                "conceptserve_worker_restarts", "Workers that died or stalled.", self._restarts
+            ),
+        ]
+        return list((families | {family.name: family for family in ours}).values())
+
+    def _ended(self) -> list[Worker]:
+        """Ends those that only a restart will help, and retires those that have ended."""
+        limit = max(self._settings.stall_seconds, _SHORTEST_SILENCE)
+        for worker in self._workers:
+            silent = monotonic() - worker.heard_at > limit
+            if fault := worker.report.fault or (silent and f"it was silent for {limit:g} s"):
+                worker.error = f"a worker was ended, since {fault}"
+                worker.process.kill()
+        if ended := [worker for worker in self._workers if worker.has_ended()]:
+            with self._lock:
+                counts = (family for worker in ended for family in worker.report.counts)
+                self._retired = pooled([*self._retired, *counts])
+                self._workers = [worker for worker in self._workers if worker not in ended]
+                for worker in ended:
+                    worker.close()
+        return ended
+
+    def _replace(self, worker: Worker) -> None:
+        self._pause = 0 if worker.was_ready else min(max(2 * self._pause, 0.5), _LONGEST_PAUSE)
+        self._due = sorted([*self._due, monotonic() + self._pause])
+        self._restarts += 1
+        why = worker.error or f"a worker {_fate(worker)}"
+        log.error("%s; starting another", why, extra={"pid": worker.process.pid})
+
+    def _stop(self) -> None:
+        log.info("stopping")
+        for worker in self._workers:
+            worker.process.terminate()
+        failed = []
+        while self._workers:
+            failed += [w for w in self._ended() if w.was_ready and w.process.returncode]
+            time.sleep(_TICK_SECONDS)
+        if failed:
+            raise ConceptServeError(failed[0].error or f"a worker {_fate(failed[0])}")
+        log.info("stopped")
+
+
+def _fate(worker: Worker) -> str:
+    status = worker.process.returncode
+    return f"died of signal {-status}" if status < 0 else f"exited with status {status}"

@@ -1,0 +1,38 @@
+"""A PyTorch module as an ONNX graph that takes a batch of any size."""
+
+import logging
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+import onnx
+import torch
+from torch import nn
+
+from conceptserve.bundle.manifest import BATCH_AXIS
+
+OPSET = 20  # onnx's default is newer than ONNX Runtime accepts
+
+
+def to_onnx(
+    module: nn.Module, pair: np.ndarray, input_name: str, output_names: Sequence[str]
+) -> onnx.ModelProto:
+    """`pair` is a batch of two: the exporter would take a batch of one for a constant."""
+    # Its warnings are about its own internals. Whether the graph is right is checked after.
+    for library in ("torch.onnx", "onnxscript", "onnx_ir"):
+        logging.getLogger(library).setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):
+        program = torch.onnx.export(
+            module,
+            (torch.from_numpy(pair),),
+            input_names=[input_name],
+            output_names=list(output_names),
+            dynamic_shapes=({0: BATCH_AXIS},),
+            opset_version=OPSET,
+            verbose=False,
+        )
+    assert program is not None
+    program.model.graph.metadata_props.clear()
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with this machine's paths
+    return program.model_proto
