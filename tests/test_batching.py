@@ -18,23 +18,20 @@ class HeldModel:
         return [1 / job for job in jobs]
 
 
-def run_behind_a_held_job(jobs, cancel=()):
+def run_behind_a_held_job(jobs, cancel=(), sizes=()):
     async def scenario():
         model = HeldModel()
         batcher = Batcher(model, max_batch=3, name="test")
-        futures = [batcher.submit([1])]
+        futures = [batcher.submit(1)]
         assert await asyncio.to_thread(model.busy.wait, 30)  # it started with no one to wait for
-        runs = [job if isinstance(job, list) else [job] for job in jobs]
-        futures += map(batcher.submit, runs)
-        assert batcher.depth() == sum(map(len, runs))
+        futures += map(batcher.submit, jobs, sizes or [1] * len(jobs))
+        assert batcher.depth() == (sum(sizes) or len(jobs))
         for index in cancel:
             futures[index].cancel()
         model.release.set()
         results = await asyncio.gather(*futures, return_exceptions=True)
         await batcher.close()
-        return model.batches, [
-            r for run in results for r in (run if isinstance(run, list) else [run])
-        ]
+        return model.batches, results
 
     return asyncio.run(scenario())
 
@@ -45,10 +42,30 @@ def test_a_lone_job_starts_at_once_and_the_rest_batch_up_behind_it():
     assert results == [1, 0.5, 0.25, 0.2, 0.125]
 
 
-def test_jobs_that_came_together_stay_together():
-    batches, results = run_behind_a_held_job([2, [4, 5, 8], 10, [16, 20]])
-    assert batches == [[1], [2], [4, 5, 8], [10, 16, 20]]
-    assert results == [1 / job for batch in batches for job in batch]
+def test_a_job_of_several_inputs_takes_their_room():
+    batches, _ = run_behind_a_held_job([2, 4, 5, 8, 10], sizes=[1, 3, 1, 2, 9])
+    assert batches == [[1], [2], [4], [5, 8], [10]]
+
+
+def test_light_jobs_that_trickle_in_share_a_batch_on_the_loop():
+    batches = []
+
+    def model(jobs):
+        batches.append((jobs, threading.current_thread()))
+        return [1 / job for job in jobs]
+
+    async def scenario():
+        batcher, futures = Batcher(model, max_batch=4, name="test"), []
+        for job in (1, 2, 4, 5, 8):
+            futures.append(batcher.submit_light(job))
+            futures[0].cancel()
+            for _ in range(6):
+                await asyncio.sleep(0)
+        assert await asyncio.gather(*futures[1:]) == [0.5, 0.25, 0.2, 0.125]
+        await batcher.close()
+
+    asyncio.run(scenario())
+    assert batches == [([2, 4, 5], threading.current_thread()), ([8], threading.current_thread())]
 
 
 def test_a_job_that_breaks_its_batch_fails_alone():

@@ -37,7 +37,7 @@ def drive(endpoint: Endpoint, callers: int, seconds: float) -> Pace:
     bodies = [_framed(body) if endpoint.grpc else body for body in endpoint.bodies]
     turns, replies, times = count(), set(), []
     # Several connections, since one stays with one of a server's workers.
-    groups = [pycurl.CurlMulti() for _ in range(min(callers, 4) if endpoint.grpc else 1)]
+    groups = [pycurl.CurlMulti() for _ in range(min(callers, 8) if endpoint.grpc else 1)]
     handles = [_handle(endpoint) for _ in range(callers)]
     start = perf_counter() + _WARM_UP * seconds
     end = start + seconds

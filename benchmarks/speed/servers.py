@@ -19,7 +19,7 @@ from conceptserve.runtime.cores import usable_cores
 from conceptserve.server.spawning import spawned
 
 CALLERS = 32
-_BATCH, _BATCH_CALLERS = 256, 8
+_BATCH, _BATCH_CALLERS = 1024, 8
 
 
 def tables(work: Work, environments: Path, rounds: int, seconds: float) -> None:

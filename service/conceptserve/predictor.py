@@ -24,7 +24,7 @@ from conceptserve.bundle.manifest import (
     TOP_RELEVANCES,
     TOP_SIMILARITIES,
     ImageSpec,
-    InputSpec,
+    Manifest,
 )
 from conceptserve.bundle.reading import Bundle
 from conceptserve.errors import BundleError, ConceptServeError, DeviceError
@@ -38,6 +38,7 @@ from conceptserve.runtime.sessions import Outputs, open_session
 # Relative to a tensor's largest value. Leaves room for another device's order of addition, which in
 # a backbone of low precision changes how values round.
 REPLAY_TOLERANCES = {"float32": 2e-3, "fp16": 2e-2, "int8": 5e-2}
+_LIGHT_MODEL_BYTES = 2**20
 
 
 class Predictor:
@@ -57,11 +58,11 @@ class Predictor:
         manifest, spec = bundle.manifest, bundle.manifest.input
         self.bundle = bundle
         self.device = device
-        self.max_batch = max_batch or _default_max_batch(spec, device)
+        self.max_batch = max_batch or _default_max_batch(manifest, device)
         self.tolerance = REPLAY_TOLERANCES[manifest.precision]
         self.decoder = Decoder(spec)
         self.questions = QuestionReader(manifest, self.decoder.rows)
-        self._explainer = Explainer(bundle, self.decoder.rows, self.questions)
+        self.explainer = Explainer(bundle, self.decoder.rows, self.questions)
 
         # What is the same for every input is read once, here, and never copied again.
         constant = [BIAS, RELEVANCES] if manifest.fixed_relevances else [BIAS]
@@ -77,6 +78,8 @@ class Predictor:
         try:
             model = bundle.path / MODEL_FILE
             self._session = open_session(model, spec, device, self.max_batch, threads, crowded)
+            is_small = spec.kind == "table" and model.stat().st_size < _LIGHT_MODEL_BYTES
+            self._is_light = is_small and device == "cpu"
             self.lanes = self._session.lanes
             self.constants = self._session.run(np.zeros((1, *spec.shape), spec.dtype), constant)
             self.seconds_per_input = self._replay()
@@ -123,10 +126,15 @@ class Predictor:
         self, outputs: Outputs, inputs: Sequence[Decoded], question: Question
     ) -> list[Reply]:
         """A question that edits a table's row, or searches for such edits, runs the model again."""
-        return self._explainer.replies(outputs, inputs, question, self.each_batch)
+        return self.explainer.replies(outputs, inputs, question, self.each_batch)
 
     def rows_of(self, outputs: Outputs, rows: list[int]) -> Outputs:
         return {k: array if k in self.constants else array[rows] for k, array in outputs.items()}
+
+    def is_light(self, question: Question) -> bool:
+        """Whether one input is answered in less time than a hop to another thread takes."""
+        advice = question.suggestions or question.counterfactual
+        return self._is_light and question.top_k <= 50 and not advice
 
     def still_runs(self) -> bool:
         """After a failed run, tells a lost device from a bad input."""
@@ -165,9 +173,9 @@ class Predictor:
         return fastest
 
 
-def _default_max_batch(spec: InputSpec, device: Device) -> int:
-    if not isinstance(spec, ImageSpec):
-        return 256
+def _default_max_batch(manifest: Manifest, device: Device) -> int:
+    if not isinstance(spec := manifest.input, ImageSpec):
+        return 1024 if len(manifest.classes) * len(manifest.concepts) <= 4096 else 256
     # On a CPU, a batch of photos is no faster than each alone, and all wait for the last.
     return 64 if device == "cuda" else min(max(2**14 // (spec.height * spec.width), 1), 16)
 

@@ -5,6 +5,7 @@ since protobuf takes NumPy scalars and keyword arguments by slower paths.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,16 +21,23 @@ from conceptserve.bundle.reading import Bundle
 from conceptserve.errors import SumMismatchError
 from conceptserve.explain.beliefs import Beliefs
 from conceptserve.explain.counterfactuals import Counterfactuals, Rerun
+from conceptserve.explain.packing import Packer
 from conceptserve.explain.questions import Question, QuestionReader
-from conceptserve.explain.readings import CellReadings, reading
-from conceptserve.explain.terms import Decomposition, Sums, decompose, softmax
+from conceptserve.explain.readings import Readings
+from conceptserve.explain.terms import Decomposition, Ranking, Sums, decompose, softmax
 from conceptserve.inputs.decoding import Decoded
 from conceptserve.inputs.rows import RowEncoder
 from conceptserve.v1 import prediction_pb2 as pb
 
-TOP_CLASSES = 5
+_MOST_PACKED_TERMS = 64
 
 Reply = pb.PredictResponse | SumMismatchError
+
+
+class Packed(NamedTuple):
+    results: bytes  # a serialised PredictBatchResponse
+    labels: list[str]
+    unfamiliar: int
 
 
 class Explainer:
@@ -39,7 +47,8 @@ class Explainer:
         self._bundle = bundle
         self._manifest = manifest = bundle.manifest
         self._concepts = [(c.name, c.group, c.column) for c in manifest.concepts]
-        self._cells = CellReadings(manifest) if rows else None
+        self._readings = Readings(manifest)
+        self._packer = Packer(bundle) if rows else None
         self._beliefs = Beliefs(manifest)
         self._counterfactuals = Counterfactuals(manifest, rows, questions.interventions)
         always = np.array([c.group in manifest.always_shown for c in manifest.concepts])
@@ -62,7 +71,8 @@ class Explainer:
             outputs = next(rerun(np.array([decoded.tensor for decoded in inputs])))
             computed = Sums.of_batch(outputs)
         sums = computed.overridden(overrides.activations)
-        predicted = self._add_classes(replies, sums.logits)
+        self._add_classes(replies, ranking := Ranking.of(sums.logits))
+        predicted = ranking.classes[:, 0]
         self._add_doubts(replies, outputs, inputs, question, predicted)
 
         labels = predicted if question.label is None else np.full(len(inputs), question.label)
@@ -78,6 +88,34 @@ class Explainer:
                 self._advise(reply, sums.row(row), decoded, question, rerun)
         return [mismatches.get(row, reply) for row, reply in enumerate(replies)]
 
+    @np.errstate(invalid="ignore")
+    def packed(
+        self,
+        outputs: dict[str, np.ndarray],
+        inputs: Sequence[Decoded],
+        question: Question,
+        request_id: str,
+    ) -> Packed | None:
+        """The same replies far sooner, unless one needs more than its classes and terms."""
+        manifest, sums = self._manifest, Sums.of_batch(outputs)
+        if not self._packer or not question.is_plain(_MOST_PACKED_TERMS):
+            return None
+        if manifest.has_exemplar_distances or any(decoded.warnings for decoded in inputs):
+            return None
+        ranking, novelty = Ranking.of(sums.logits), np.zeros(len(inputs))
+        labels = ranking.classes[:, 0]
+        parts = self._decompose(sums, sums, labels, question, outputs.get(TOP_CONCEPTS))
+        if parts.mismatches:
+            return None
+        if manifest.novelty_threshold:
+            novelty = outputs[NOVELTY].astype(np.float64) / manifest.novelty_threshold
+        values = self._readings.of(inputs, parts, ())
+        return Packed(
+            self._packer.pack(ranking, parts, values, novelty, request_id),
+            [manifest.classes[label] for label in labels.tolist()],
+            int((novelty > 1).sum()),
+        )
+
     def _add_originals(
         self, replies: list[pb.PredictResponse], computed: Sums
     ) -> dict[int, SumMismatchError]:
@@ -88,13 +126,10 @@ class Explainer:
             reply.original.probability, reply.original.logit = float(probability), float(logit)
         return decompose(computed, labels, top_k=0).mismatches
 
-    def _add_classes(self, replies: list[pb.PredictResponse], logits: np.ndarray) -> np.ndarray:
-        """Returns the predicted ones."""
+    def _add_classes(self, replies: list[pb.PredictResponse], ranked: Ranking) -> None:
         name, version, classes = self._bundle.name, self._bundle.version, self._manifest.classes
-        rankings = (-logits).argsort(1, kind="stable")[:, :TOP_CLASSES]
-        picks = np.arange(len(logits))[:, None], rankings
-        ranked = rankings.tolist(), softmax(logits)[picks].tolist(), logits[picks].tolist()
-        for reply, ranking, probabilities, scores in zip(replies, *ranked, strict=True):
+        lists = (array.tolist() for array in ranked)
+        for reply, ranking, probabilities, scores in zip(replies, *lists, strict=True):
             reply.model, reply.version = name, version
             reply.label, reply.probability = classes[ranking[0]], probabilities[0]
             add = reply.classes.add
@@ -102,7 +137,6 @@ class Explainer:
                 score = add()
                 score.label, score.probability = classes[index], probabilities[rank]
                 score.logit = scores[rank]
-        return rankings[:, 0]
 
     def _add_doubts(
         self,
@@ -174,7 +208,7 @@ class Explainer:
         against = "" if question.against is None else classes[question.against]
         is_rule = manifest.term_order == "path"
         set_terms, set_cells = question.overrides.activations, question.overrides.cells
-        cells = self._cells.of(inputs, parts.concept_ids) if self._cells else []
+        values, width = self._readings.of(inputs, parts, set_terms), parts.concept_ids.shape[1]
         columns = (
             *(labels, parts.logits, parts.biases, parts.remainders, parts.tolerances, parts.counts),
             *(parts.concept_ids, parts.activations, parts.relevances, parts.contributions),
@@ -191,13 +225,9 @@ class Explainer:
                 term.concept_id = index = ids[rank]
                 term.concept_name, group, column = concepts[index]
                 term.activation, term.relevance = activations[rank], relevances[rank]
-                term.contribution = contributions[rank]
+                term.contribution, term.value = contributions[rank], values[row * width + rank]
                 if group:
                     term.group = group
-                if column is None or index in set_terms:
-                    term.value = reading(manifest.concepts[index], activations[rank])
-                else:
-                    term.value = cells[row][rank]
                 if index in set_terms or column in set_cells:
                     term.overridden = True
 

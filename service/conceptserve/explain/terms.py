@@ -16,6 +16,7 @@ from conceptserve.errors import SumMismatchError
 
 Size = TypeVar("Size", float, np.ndarray)
 
+_TOP_CLASSES = 5
 _UNIT_ROUNDOFF = 2.0**-24  # of float32
 _UNDERFLOW = 1e-30  # products too small for float32 may be flushed to zero
 
@@ -51,6 +52,20 @@ class Sums(NamedTuple):
         steps = changed[..., ids] - self.activations[..., ids]
         moves = (self.relevances[..., ids] * steps[..., None, :]).sum(-1)
         return self._replace(logits=self.logits + moves, activations=changed)
+
+
+class Ranking(NamedTuple):
+    """Each of N inputs' likeliest classes, best first."""
+
+    classes: np.ndarray  # N × up to five
+    probabilities: np.ndarray
+    logits: np.ndarray
+
+    @classmethod
+    def of(cls, logits: np.ndarray) -> Self:
+        classes = (-logits).argsort(1, kind="stable")[:, :_TOP_CLASSES]
+        picks = np.arange(len(logits))[:, None], classes
+        return cls(classes, softmax(logits)[picks], logits[picks])
 
 
 class Decomposition(NamedTuple):

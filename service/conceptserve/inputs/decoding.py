@@ -34,7 +34,8 @@ class Decoder:
             if kind == "features" and self.rows:
                 return Decoded(self.rows.from_features(message.features.values))
             if kind == "row" and self.rows:
-                row = {name: plain(value) for name, value in message.row.fields.items()}
+                cells = message.row.fields
+                row = {name: cells[name].number_value or plain(cells[name]) for name in cells}
                 features, warnings = self.rows.from_row(row)
                 return Decoded(features, warnings=warnings)
             if kind == "image" and isinstance(spec, ImageSpec):
@@ -63,8 +64,6 @@ class Decoder:
 
 def plain(value: struct_pb2.Value) -> object:
     kind = value.WhichOneof("kind")
-    if kind == "number_value":
-        return value.number_value
     if kind in ("struct_value", "list_value"):  # never valid, so only its outline is needed
         return {} if kind == "struct_value" else []
     return None if kind in (None, "null_value") else getattr(value, kind)

@@ -1,10 +1,9 @@
 """Deciding, before any decoding, whether one model can take a call."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from time import monotonic
+from typing import Self
 
 from conceptserve.errors import LimitError, OverloadedError
 from conceptserve.server.calls import Call
@@ -46,11 +45,21 @@ class _Backlog:
 class Ticket:
     """An admitted call's part of the backlog."""
 
-    def __init__(self, backlog: _Backlog, inputs: int, size: int) -> None:
-        self.remaining = inputs
+    def __init__(self, owner: "Admission", backlog: _Backlog, inputs: int, size: int) -> None:
+        self.remaining, self._owner, self._size = inputs, owner, size
+        owner.requests += 1
+        owner.bytes += size
         self._backlog, self._bytes_each = backlog, size / max(inputs, 1)
         backlog.inputs += inputs
         backlog.bytes += inputs * self._bytes_each
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.finish(self.remaining)
+        self._owner.requests -= 1
+        self._owner.bytes -= self._size
 
     def finish(self, inputs: int) -> None:
         inputs = min(inputs, self.remaining)
@@ -87,18 +96,10 @@ class Admission:
         decoding = (short.bytes + share * long.bytes) * self.decode.seconds / self._decoders
         return max(computing, decoding)
 
-    @contextmanager
-    def admitted(self, call: Call, inputs: int) -> Iterator[Ticket]:
+    def admitted(self, call: Call, inputs: int) -> Ticket:
+        """Raises if the call can't be taken. Use the ticket in a `with` block."""
         self._check(call, inputs)
-        ticket = Ticket(self._long if inputs > self.window else self._short, inputs, call.size)
-        self.requests += 1
-        self.bytes += call.size
-        try:
-            yield ticket
-        finally:
-            ticket.finish(ticket.remaining)
-            self.requests -= 1
-            self.bytes -= call.size
+        return Ticket(self, self._long if inputs > self.window else self._short, inputs, call.size)
 
     def refusal(self, reason: str, why: str, inputs: int = 1) -> OverloadedError:
         """Counts a refusal. Any thread may call it."""

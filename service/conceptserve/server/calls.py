@@ -3,14 +3,16 @@
 import asyncio
 import logging
 import math
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from time import monotonic
+import random
+from time import monotonic, time
 
 from conceptserve.errors import ConceptServeError, OverloadedError
+from conceptserve.server.logs import log_together
 from conceptserve.server.metrics import UNKNOWN_MODEL, Metrics
 from conceptserve.wire import REQUEST_ID_PATTERN
+
+_COUNTED = frozenset({"Predict", "PredictBatch", "ModelInfer"})
+_FLUSH_SECONDS = 0.02
 
 log = logging.getLogger(__name__)
 
@@ -18,9 +20,22 @@ log = logging.getLogger(__name__)
 class Call:
     """A transport makes one as the headers arrive. The core adds the model once it is known."""
 
+    __slots__ = (
+        "deadline",
+        "id",
+        "inputs",
+        "method",
+        "model",
+        "size",
+        "start",
+        "timeout",
+        "version",
+    )
+
     def __init__(self, method: str, request_id: str, timeout: float | None) -> None:
         self.method = method
-        self.id = request_id if REQUEST_ID_PATTERN.fullmatch(request_id) else os.urandom(12).hex()
+        is_usable = request_id and REQUEST_ID_PATTERN.fullmatch(request_id)
+        self.id = request_id if is_usable else random.randbytes(12).hex()
         self.start = monotonic()
         self.timeout = math.inf if timeout is None else timeout
         self.deadline = self.start + self.timeout
@@ -29,37 +44,55 @@ class Call:
         self.model, self.version = UNKNOWN_MODEL, 0
 
 
-@contextmanager
-def recorded(call: Call, metrics: Metrics) -> Iterator[None]:
-    """Counts and logs a call. Never an error's message, which may quote the input."""
-    code, level = "INTERNAL", logging.INFO
-    try:
-        yield
-        code = "OK"
-    except ConceptServeError as error:
-        code = error.code.name
-        if isinstance(error, OverloadedError):  # a line each would add to the overload
-            level = logging.DEBUG
-        raise
-    except asyncio.CancelledError:  # the client left, or its deadline passed
-        code = "CANCELLED"
-        raise
-    finally:
-        seconds = monotonic() - call.start
-        if call.method.startswith("Predict"):
-            metrics.requests.labels(call.model, code).inc()
-            metrics.request_seconds.labels(call.model).observe(seconds)
-        if log.isEnabledFor(level):
-            fields = {
-                "request_id": call.id,
-                "method": call.method,
-                "model": call.model,
-                "version": call.version,
-                "code": code,
-                "seconds": round(seconds, 6),
-                "bytes": call.size,
-            }
-            log.log(level, "%s %s %s", call.method, call.model, code, extra=fields)
+class Ledger:
+    """The calls in progress on every transport, and the record of each that ends.
+
+    Lives on the event loop.
+    """
+
+    def __init__(self, metrics: Metrics) -> None:
+        self.active = 0  # calls accepted and not yet answered
+        self._metrics = metrics
+        self._unlogged: list[tuple[Call, str, float, float]] = []
+
+    def begin(self, method: str, request_id: str, timeout: float | None) -> Call:
+        self.active += 1
+        return Call(method, request_id, timeout)
+
+    def end(self, call: Call, error: BaseException | None) -> None:
+        """Counts and logs a call. Never an error's message, which may quote the input."""
+        self.active -= 1
+        code, seconds = "OK" if error is None else _code(error), monotonic() - call.start
+        if call.method in _COUNTED:
+            self._metrics.count_request(call.model, code, seconds)
+        # A line for each refusal would add to the overload.
+        if log.isEnabledFor(logging.DEBUG if isinstance(error, OverloadedError) else logging.INFO):
+            if not self._unlogged:
+                asyncio.get_running_loop().call_later(_FLUSH_SECONDS, self.flush)
+            self._unlogged.append((call, code, seconds, time()))
+
+    def flush(self) -> None:
+        """Lines made together cost a fraction of what each would on its call's own path."""
+        ended, self._unlogged = self._unlogged, []
+        log_together(
+            log,
+            [
+                (
+                    when,
+                    f"{call.method} {call.model} {code}",
+                    {
+                        "request_id": call.id,
+                        "method": call.method,
+                        "model": call.model,
+                        "version": call.version,
+                        "code": code,
+                        "seconds": round(seconds, 6),
+                        "bytes": call.size,
+                    },
+                )
+                for call, code, seconds, when in ended
+            ],
+        )
 
 
 def public_error(error: BaseException, call: Call) -> ConceptServeError:
@@ -71,3 +104,9 @@ def public_error(error: BaseException, call: Call) -> ConceptServeError:
     if error.code == ConceptServeError.code:
         log.error("a request failed: %s", error, extra=fields)
     return error
+
+
+def _code(error: BaseException) -> str:
+    if isinstance(error, asyncio.CancelledError):  # the client left, or its deadline passed
+        return "CANCELLED"
+    return error.code.name if isinstance(error, ConceptServeError) else "INTERNAL"

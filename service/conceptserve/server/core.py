@@ -1,16 +1,17 @@
 """The five calls, with no transport: messages in, and messages or ConceptServeErrors out."""
 
 import asyncio
-from collections.abc import Sequence
 
 from conceptserve.decisions.records import decision
 from conceptserve.decisions.writing import DecisionLog
 from conceptserve.descriptions import describe_concept, describe_model, summarise_model
 from conceptserve.errors import InvalidInputError, LimitError, OverloadedError
+from conceptserve.explain.replies import Packed
 from conceptserve.server.calls import Call, public_error
 from conceptserve.server.catalog import Catalog
 from conceptserve.server.metrics import Metrics
-from conceptserve.server.pipeline import Answer, Order, Outcome
+from conceptserve.server.pipeline import Answer, Outcome
+from conceptserve.server.runner import Order
 from conceptserve.server.settings import MAX_BATCH_INPUTS, MAX_REPLY_BYTES, MB
 from conceptserve.server.shelving import Shelf
 from conceptserve.v1 import prediction_pb2 as pb
@@ -38,24 +39,22 @@ class Core:
             self._record(order, request, {None: outcome})
         return outcome.reply
 
-    async def predict_batch(
-        self, request: pb.PredictBatchRequest, call: Call
-    ) -> pb.PredictBatchResponse:
+    async def predict_batch(self, request: pb.PredictBatchRequest, call: Call) -> bytes:
+        """Returns a serialised PredictBatchResponse."""
         pipeline = self._catalog.pipeline(request.model, call)
         call.inputs = count = len(request.inputs)
         if count > MAX_BATCH_INPUTS:
             raise InvalidInputError(
                 f"inputs: got {count}; expected at most {MAX_BATCH_INPUTS} in one call"
             )
-        reply = pb.PredictBatchResponse(results=[pb.PredictResult()] * count)
+        runs: dict[int, bytes] = {}  # by their first index; joined, they are one message
         answers: dict[int | None, Answer] = {}
         size = 0
 
-        def receive(start: int, outcomes: Sequence[Outcome]) -> None:
-            nonlocal size
-            ticket.finish(len(outcomes))
+        def serialised(start: int, outcomes: list[Outcome]) -> bytes:
+            run = pb.PredictBatchResponse()
             for index, outcome in enumerate(outcomes, start):
-                result = reply.results[index]
+                result = run.results.add()
                 if isinstance(outcome, Answer):
                     result.prediction.CopyFrom(outcome.reply)
                     if self._decisions:
@@ -66,7 +65,13 @@ class Core:
                     error = public_error(outcome, call)
                     self._metrics.failed_batch_inputs.labels(call.model, error.code.name).inc()
                     result.error.code, result.error.message = error.code.value[0], str(error)
-                size += result.ByteSize() + 5  # with its tag and length
+            return run.SerializeToString()
+
+        def receive(start: int, run: list[Outcome] | Packed) -> None:
+            nonlocal size
+            ticket.finish(len(run.labels if isinstance(run, Packed) else run))
+            runs[start] = run.results if isinstance(run, Packed) else serialised(start, run)
+            size += len(runs[start])
             # Refuse as soon as the end is clear, but allow for later replies being shorter.
             expected = size * count // (count - ticket.remaining)
             _check_reply(expected if expected > 1.5 * MAX_REPLY_BYTES else size)
@@ -76,7 +81,7 @@ class Core:
             await pipeline.predict_each(order, request.inputs, receive)
             if self._decisions:
                 await asyncio.to_thread(self._record, order, request, answers)
-        return reply
+        return b"".join(runs[start] for start in sorted(runs))
 
     async def list_models(self, request: pb.ListModelsRequest, call: Call) -> pb.ListModelsResponse:
         reply = pb.ListModelsResponse()

@@ -19,11 +19,10 @@ from conceptserve.errors import (
     OverloadedError,
     UnavailableError,
 )
-from conceptserve.server.calls import Call, public_error, recorded
+from conceptserve.server.calls import Call, Ledger, public_error
 from conceptserve.server.core import Core
 from conceptserve.server.credentials import Credentials
 from conceptserve.server.intake import Intake
-from conceptserve.server.metrics import Metrics
 from conceptserve.server.ports import address, cant_listen
 from conceptserve.server.settings import MB, Settings
 from conceptserve.v1 import prediction_pb2 as pb
@@ -32,18 +31,17 @@ SERVICE_NAME = pb.DESCRIPTOR.services_by_name["PredictionService"].full_name
 
 _FLUSH_SECONDS = 10  # for the last replies to reach their clients
 
-Answerer = Callable[[Any, Call], Awaitable[Message]]
+Answerer = Callable[[Any, Call], Awaitable[Message | bytes]]
 
 
 class GrpcTransport:
     """Binds its port when it is created, on the event loop."""
 
     def __init__(
-        self, core: Core, settings: Settings, credentials: Credentials, metrics: Metrics
+        self, core: Core, settings: Settings, credentials: Credentials, ledger: Ledger
     ) -> None:
-        self.active = 0  # calls accepted and not yet answered
         self._accepting = True
-        self._settings, self._credentials, self._metrics = settings, credentials, metrics
+        self._settings, self._credentials, self._ledger = settings, credentials, ledger
         # Requests that say they are large wait among themselves.
         self._intake = Intake(turns=8, turn_seconds=0.1, max_slow=64)
         self._large_intake = Intake(turns=2, turn_seconds=1, max_slow=16)
@@ -87,7 +85,7 @@ class GrpcTransport:
     async def stop(self) -> None:
         """Closes the port, and cancels any calls that remain after a while."""
         self._health.end_watches()
-        await self._server.stop(0 if self.active else _FLUSH_SECONDS)
+        await self._server.stop(0 if self._ledger.active else _FLUSH_SECONDS)
 
     def _bind(self, tls: grpc.ServerCredentials | None) -> str:
         host, port = self._settings.host, self._settings.grpc_port
@@ -102,25 +100,29 @@ class GrpcTransport:
         self, method: str, kind: type[Message], answer: Answerer, _: object, context: Any
     ) -> bytes:
         headers = dict(context.invocation_metadata())
-        call = Call(method, headers.get(wire.REQUEST_ID, ""), context.time_remaining())
-        trailers = [(wire.REQUEST_ID, call.id)]
-        self.active += 1
+        call = self._ledger.begin(
+            method, headers.get(wire.REQUEST_ID, ""), context.time_remaining()
+        )
+        trailer = (wire.REQUEST_ID, call.id)
         try:
-            with recorded(call, self._metrics):
-                if not self._accepting:
-                    raise UnavailableError("the server is stopping")
-                self._credentials.authorise(headers.get(wire.AUTHORIZATION, ""))
-                announced = headers.get(wire.REQUEST_BYTES, "")
-                reply = await answer(await self._receive(kind, call, announced, context), call)
-                context.set_trailing_metadata(trailers)
-                return reply.SerializeToString()
-        except Exception as error:  # gRPC would send the client its text
-            code, message, hint = _status(public_error(error, call))
-        finally:
-            self.active -= 1
+            if not self._accepting:
+                raise UnavailableError("the server is stopping")
+            self._credentials.authorise(headers.get(wire.AUTHORIZATION, ""))
+            announced = headers.get(wire.REQUEST_BYTES, "")
+            reply = await answer(await self._receive(kind, call, announced, context), call)
+            context.set_trailing_metadata((trailer,))
+            body = reply if isinstance(reply, bytes) else reply.SerializeToString()
+        except BaseException as error:
+            self._ledger.end(call, error)
+            if not isinstance(error, Exception):
+                raise
+            code, message, hint = _status(public_error(error, call))  # gRPC would send its text
+        else:
+            self._ledger.end(call, None)
+            return body
         # Out here, so that gRPC doesn't keep the error, and through it the request.
         with suppress(grpc.aio.InternalError):  # the client has gone; gRPC would print a traceback
-            await context.abort(code, message, (*trailers, *hint))
+            await context.abort(code, message, (trailer, *hint))
         raise asyncio.CancelledError
 
     async def _receive(self, kind: type[Message], call: Call, announced: str, context: Any) -> Any:

@@ -3,7 +3,8 @@
 import asyncio
 import math
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from time import monotonic
+from typing import Any, TypeVar
 
 from conceptserve.errors import (
     ConceptServeError,
@@ -23,61 +24,72 @@ class Intake:
     """Lets a few requests be read at a time. Lives on the event loop.
 
     A slow sender loses its turn and reads on beside the others, so it can't hold them up. Past
-    `max_slow` of those, the next is refused.
+    `max_slow` of those, the next is refused. One timer watches them all, since a timer for each
+    would cost more than reading a row does.
     """
 
     def __init__(self, turns: int, turn_seconds: float, max_slow: int) -> None:
         self._turns = asyncio.Semaphore(turns)
         self._turn_seconds, self._max_slow = turn_seconds, max_slow
         self._calls = 0
-        self._slow: set[asyncio.Timeout] = set()
+        self._in_turn: dict[asyncio.Task[Any], float] = {}  # each with when it began
+        self._slow: dict[asyncio.Task[Any], float] = {}
+        self._ended: dict[asyncio.Task[Any], ConceptServeError] = {}
+        self._watching = False
         self._closes_at = math.inf
 
     async def receive(self, read: Callable[[], Awaitable[T]]) -> T:
         if self._calls >= _MAX_WAITING:
             raise OverloadedError(f"the server has {self._calls} requests that it has yet to read")
+        task = asyncio.current_task()
+        assert task is not None
         self._calls += 1
         try:
             await self._turns.acquire()
-            return await self._read_in_turn(read)
+            self._in_turn[task] = monotonic()
+            if not self._watching:
+                self._watch()
+            return await read()
+        except asyncio.CancelledError:
+            if task in self._ended and not task.uncancel():
+                raise self._ended[task] from None
+            raise
         finally:
             self._calls -= 1
+            if self._in_turn.pop(task, None):
+                self._turns.release()
+            self._slow.pop(task, None)
+            self._ended.pop(task, None)
 
     def close(self) -> None:
         """Gives slow senders a few more seconds, so that a stalled one can't hold up the exit."""
-        self._closes_at = asyncio.get_running_loop().time() + _CLOSING_SECONDS
-        for limit in self._slow:
-            if not limit.expired():
-                limit.reschedule(min(limit.when() or math.inf, self._closes_at))
+        self._closes_at = monotonic() + _CLOSING_SECONDS
 
-    async def _read_in_turn(self, read: Callable[[], Awaitable[T]]) -> T:
-        loop = asyncio.get_running_loop()
-
-        def end_turn() -> None:
-            if len(self._slow) < self._max_slow:
-                self._slow.add(limit)
+    def _watch(self) -> None:
+        now = monotonic()
+        for task, began in list(self._in_turn.items()):
+            if now - began > self._turn_seconds:
+                del self._in_turn[task]
                 self._turns.release()
-                limit.reschedule(min(loop.time() + _RECEIVE_SECONDS, self._closes_at))
-            else:
-                limit.reschedule(loop.time())
+                if len(self._slow) < self._max_slow:
+                    self._slow[task] = began
+                else:
+                    self._end(task, had_room=False)
+        for task, began in list(self._slow.items()):
+            if now > min(began + _RECEIVE_SECONDS, self._closes_at):
+                del self._slow[task]
+                self._end(task, had_room=True)
+        self._watching = bool(self._in_turn or self._slow)
+        if self._watching:
+            asyncio.get_running_loop().call_later(self._turn_seconds / 4, self._watch)
 
-        limit = asyncio.timeout(None)
-        timer = loop.call_later(self._turn_seconds, end_turn)
-        try:
-            async with limit:
-                return await read()
-        except TimeoutError:
-            raise self._too_slow(had_room=limit in self._slow) from None
-        finally:
-            timer.cancel()
-            if limit in self._slow:
-                self._slow.remove(limit)
-            else:
-                self._turns.release()
-
-    def _too_slow(self, had_room: bool) -> ConceptServeError:
+    def _end(self, task: asyncio.Task[Any], had_room: bool) -> None:
+        error: ConceptServeError
         if self._closes_at < math.inf:
-            return UnavailableError("the server is stopping, and the request has not all arrived")
-        if had_room:
-            return DeadlineExceededError(f"the request took over {_RECEIVE_SECONDS} s to arrive")
-        return OverloadedError(f"the server has its limit of {self._max_slow} slow uploads")
+            error = UnavailableError("the server is stopping, and the request has not all arrived")
+        elif had_room:
+            error = DeadlineExceededError(f"the request took over {_RECEIVE_SECONDS} s to arrive")
+        else:
+            error = OverloadedError(f"the server has its limit of {self._max_slow} slow uploads")
+        self._ended[task] = error
+        task.cancel()

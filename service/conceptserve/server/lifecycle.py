@@ -12,6 +12,7 @@ from typing import Protocol
 
 from conceptserve.decisions.writing import DecisionLog
 from conceptserve.errors import ConceptServeError
+from conceptserve.server.calls import Ledger
 from conceptserve.server.catalog import Catalog
 from conceptserve.server.core import Core
 from conceptserve.server.credentials import Credentials, warn_if_open
@@ -73,9 +74,11 @@ async def running(
             decisions = DecisionLog(settings.decision_log, metrics.count_decisions)
             stack.push_async_callback(asyncio.to_thread, decisions.close)
         stack.push_async_callback(catalog.close)
+        ledger = Ledger(metrics)
+        stack.callback(ledger.flush)
         if reporter:
             await catalog.load()
-        transport = GrpcTransport(Core(catalog, metrics, decisions), settings, credentials, metrics)
+        transport = GrpcTransport(Core(catalog, metrics, decisions), settings, credentials, ledger)
         await transport.start()
         stack.push_async_callback(transport.stop)
         in_background(health.watch(transport.set_ready))
@@ -86,7 +89,7 @@ async def running(
         in_background(catalog.watch())
         health.serving = True
         await transport.set_ready(True)
-        stack.push_async_callback(_drain, transport, health, settings.drain_seconds)
+        stack.push_async_callback(_drain, transport, ledger, health, settings.drain_seconds)
         yield Addresses(transport.address, monitoring.url)
 
 
@@ -122,16 +125,16 @@ async def _until_signalled(settings: Settings, metrics: Metrics, reporter: Repor
     log.log(level, "stopped")
 
 
-async def _drain(transport: GrpcTransport, health: Health, seconds: float) -> None:
+async def _drain(transport: GrpcTransport, ledger: Ledger, health: Health, seconds: float) -> None:
     health.serving = False
     await transport.set_ready(False)
     await asyncio.sleep(seconds)  # for load balancers to notice
     transport.stop_accepting()
     # A lost device fails its calls by itself, but a stalled run would hold them for ever.
-    while transport.active and not health.stall():
+    while ledger.active and not health.stall():
         await asyncio.sleep(0.01)
-    if transport.active:
-        raise ConceptServeError(f"gave up on {transport.active} calls, since {health.stall()}")
+    if ledger.active:
+        raise ConceptServeError(f"gave up on {ledger.active} calls, since {health.stall()}")
 
 
 async def _follow(credentials: Credentials) -> None:

@@ -5,24 +5,27 @@ import logging
 import queue
 import sys
 import threading
-from collections.abc import Callable, Iterator
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
+from typing import Any
 
 from conceptserve.server.settings import Settings
+
+Entry = tuple[float, str, Mapping[str, Any]]  # the time, the message, and more fields
 
 _BACKLOG = 10_000
 _WHOLE_WRITE = 4096  # a pipe keeps this many bytes together, whatever other workers write
 _STANDARD = frozenset(vars(logging.makeLogRecord({}))) | {"message", "asctime"}
+_to_json = json.JSONEncoder(default=str).encode
 
 
 @contextmanager
 def logging_to_stderr(settings: Settings, lost: Callable[[], None]) -> Iterator[None]:
-    handler, root = _BackgroundHandler(lost), logging.getLogger()
-    form = settings.log_format
+    form, root = settings.log_format, logging.getLogger()
     plain = form == "text" or (form == "auto" and sys.stderr.isatty())
-    handler.setFormatter(_TextFormatter() if plain else _JsonFormatter())
-    root.addHandler(handler)
+    root.addHandler(handler := _BackgroundHandler(_text_line if plain else _json_line, lost))
     # Ours alone: at debug level, other libraries log parts of the input.
     logging.getLogger("conceptserve").setLevel(settings.log_level.upper())
     logging.captureWarnings(True)
@@ -33,44 +36,53 @@ def logging_to_stderr(settings: Settings, lost: Callable[[], None]) -> Iterator[
         handler.finish()
 
 
-class _JsonFormatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        entry = {
-            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
-            "level": record.levelname.lower(),
-            "message": record.getMessage(),
-        }
-        entry |= {key: value for key, value in vars(record).items() if key not in _STANDARD}
-        if record.exc_info:
-            entry["traceback"] = self.formatException(record.exc_info)
-        return json.dumps(entry, default=str)
+def log_together(logger: logging.Logger, entries: Sequence[Entry]) -> None:
+    """At the level info. Our own handler is spared a LogRecord for each."""
+    match logging.getLogger().handlers:
+        case [_BackgroundHandler() as handler]:
+            for entry in entries:
+                handler.add("info", entry)
+        case _:
+            for _, message, fields in entries:
+                logger.info("%s", message, extra=fields)
 
 
-class _TextFormatter(logging.Formatter):
-    def __init__(self) -> None:
-        super().__init__("%(asctime)s %(levelname)s %(message)s")
+def _json_line(level: str, entry: Entry) -> str:
+    time = datetime.fromtimestamp(entry[0], UTC).isoformat(timespec="milliseconds")
+    return _to_json({"time": time, "level": level, "message": entry[1], **entry[2]})
 
-    def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802
-        line, fields = super().formatMessage(record), vars(record)
-        if "seconds" in fields:
-            line += f" in {1000 * fields['seconds']:.1f} ms"
-        return f"{line} [{fields['request_id']}]" if "request_id" in fields else line
+
+def _text_line(level: str, entry: Entry) -> str:
+    created, message, fields = entry
+    time = datetime.fromtimestamp(created).isoformat(" ", "milliseconds")
+    line = f"{time} {level.upper()} {message}"
+    if "seconds" in fields:
+        line += f" in {1000 * fields['seconds']:.1f} ms"
+    if "request_id" in fields:
+        line += f" [{fields['request_id']}]"
+    return f"{line}\n{fields['traceback']}" if "traceback" in fields else line
 
 
 class _BackgroundHandler(logging.Handler):
     """If whatever reads stderr stalls, lines are dropped and counted, and serving goes on."""
 
-    def __init__(self, lost: Callable[[], None]) -> None:
+    def __init__(self, line: Callable[[str, Entry], str], lost: Callable[[], None]) -> None:
         super().__init__()
-        self._lost = lost
+        self._line, self._lost = line, lost
         self._lines: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._finishing = threading.Event()
         self._thread = threading.Thread(target=self._write, name="log", daemon=True)
         self._thread.start()
 
     def emit(self, record: logging.LogRecord) -> None:
+        fields = {key: value for key, value in vars(record).items() if key not in _STANDARD}
+        if record.exc_info:
+            fields["traceback"] = "".join(traceback.format_exception(*record.exc_info)).rstrip()
+        self.add(record.levelname.lower(), (record.created, record.getMessage(), fields))
+
+    def add(self, level: str, entry: Entry) -> None:
         if self._lines.qsize() < _BACKLOG:
-            self._lines.put(self.format(record) + "\n")
+            self._lines.put(self._line(level, entry) + "\n")
         else:
             self._lost()
 
@@ -83,10 +95,9 @@ class _BackgroundHandler(logging.Handler):
         # Not sys.stderr, whose lock a stalled write would still hold when Python exits.
         with open(sys.stderr.fileno(), "w", errors="backslashreplace", closefd=False) as stream:
             while not (self._finishing.is_set() and self._lines.empty()):
-                lines = [self._lines.get()]
+                lines, size = [self._lines.get()], 0
                 lines += [self._lines.get() for _ in range(self._lines.qsize())]
                 with suppress(OSError):
-                    size = 0
                     for line in lines:
                         if (size := size + len(line)) > _WHOLE_WRITE:
                             stream.flush()

@@ -28,17 +28,18 @@ class Metrics:
         self._process = ProcessCollector(namespace="conceptserve", registry=registry)
         self.requests = Counter(
             "conceptserve_requests_total",
-            "Predict and PredictBatch calls, by gRPC status.",
+            "Calls for predictions, by gRPC status.",
             ["model", "code"],
             registry=registry,
         )
-        self.request_seconds = Histogram(
+        self.request_seconds = _Histogram(
             "conceptserve_request_duration_seconds",
-            "Time from receiving a Predict or PredictBatch call to having its answer.",
+            "Time from receiving a call for predictions to having its answer.",
             ["model"],
             buckets=_BUCKETS,
             registry=registry,
         )
+        self._request_series: dict[tuple[str, str], tuple[Counter, _Histogram]] = {}
         self.failed_batch_inputs = Counter(
             "conceptserve_failed_batch_inputs_total",
             "Inputs that failed alone within a PredictBatch call, by gRPC status.",
@@ -101,6 +102,13 @@ class Metrics:
             registry=registry,
         )
 
+    def count_request(self, model: str, code: str, seconds: float) -> None:
+        if (series := self._request_series.get((model, code))) is None:
+            series = self.requests.labels(model, code), self.request_seconds.labels(model)
+            self._request_series[model, code] = series
+        series[0].inc()
+        series[1].observe_many(seconds, 1)
+
     def counts(self) -> list[Metric]:
         """The counters and histograms alone."""
         kept = [one for one in vars(self).values() if isinstance(one, Counter | Histogram)]
@@ -112,6 +120,7 @@ class Metrics:
 
     def forget(self, model: str) -> None:
         """Drops the series of a model that has left."""
+        self._request_series = {}
         for metric in (
             *(self.requests, self.request_seconds, self.failed_batch_inputs, self.stage_seconds),
             *(self.batch_size, self.predictions, self.sum_failures, self.refusals, self.loads),

@@ -1,0 +1,183 @@
+"""Many inputs at once: packed replies, raw pixels, and a client that splits the work."""
+
+import asyncio
+import hashlib
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import conceptserve
+from conceptserve import AsyncClient, Client, InvalidInputError, LimitError, UnavailableError, jobs
+from conceptserve.bundle.reading import open_bundle
+from conceptserve.decisions.records import input_sha256
+from conceptserve.explain.questions import Question
+from conceptserve.explain.replies import Explainer
+from conceptserve.inputs.images import encode_image
+from conceptserve.predictor import Predictor
+from conceptserve.server import core
+from conceptserve.v1 import prediction_pb2 as pb
+from conceptserve.wire import input_message
+from conftest import TABLE_MODELS
+from servers import metric, serving
+from test_cli import run
+
+
+@pytest.mark.parametrize("model", TABLE_MODELS)
+@pytest.mark.parametrize("top_k", [1, 5, 64])
+def test_packed_replies_are_the_very_same_messages(models, penguin_rows, model, top_k):
+    bundle = open_bundle(models / model)
+    # Lengths of one, two and three bytes, and text that NumPy would cut short.
+    names = ["é" * 100, "x" * 20_000, "ends in nul\0"]
+    predictor = Predictor(
+        replace(bundle, manifest=bundle.manifest.model_copy(update={"classes": names})), "cpu"
+    )
+    odd = [
+        penguin_rows[0] | {"body_mass_g": mass} for mass in (0, -1e-7, 1234567.9, 3e9, 0.1234567)
+    ]
+    inputs = [predictor.decoder.decode(input_message(r), "") for r in penguin_rows[::9] + odd]
+    question = Question(top_k=top_k, maps=False)
+    outputs = predictor.compute_for(inputs, [question])
+    packed = predictor.explainer.packed(outputs, inputs, question, "")
+    expected = predictor.explain(outputs, inputs, question)
+    results = pb.PredictBatchResponse.FromString(packed.results).results
+    assert [result.prediction for result in results] == expected
+    assert packed.labels == [reply.label for reply in expected]
+    assert packed.unfamiliar == sum(reply.unfamiliar for reply in expected) > 0
+
+
+def test_a_cell_reads_as_its_shortest_decimal(models, penguin_rows):
+    model = conceptserve.load(models / "table")
+    for mass in ("3750", "39.1", "-1e-07", "1234567.9", "3000000000", "0.12345679"):
+        terms = model.predict(penguin_rows[0] | {"body_mass_g": mass}, top_k=99).explanation.terms
+        assert next(term.value for term in terms if term.concept_name == "body_mass_g") == mass
+
+
+def test_a_large_batch_is_packed_unless_a_row_needs_more(client, penguin_rows, monkeypatch):
+    packed, original = [], Explainer.packed
+    monkeypatch.setattr(Explainer, "packed", lambda *a: packed.append(original(*a)) or packed[-1])
+    rows = penguin_rows[:40]
+    plain = client.predict_batch("table", rows, request_id="job")
+    gappy = client.predict_batch("table", [*rows[:-1], rows[-1] | {"sex": None}])
+    assert [one is not None for one in packed] == [True, False]
+    assert plain[:-1] == gappy[:-1]
+    assert ({one.request_id for one in plain}, len(gappy[-1].warnings)) == ({"job"}, 1)
+
+
+def test_a_row_that_doesnt_add_up_is_never_packed(client, penguin_rows, monkeypatch):
+    compute = Predictor.compute
+
+    def one_off(*arguments):
+        outputs = compute(*arguments)
+        outputs["logits"][7] += 1e-3
+        return outputs
+
+    monkeypatch.setattr(Predictor, "compute", one_off)
+    outcomes = client.predict_batch("table", penguin_rows[:40])
+    assert [i for i, one in enumerate(outcomes) if isinstance(one, Exception)] == [7]
+
+
+def test_a_job_of_any_size_keeps_its_order_and_its_numbering(client, server, models):
+    rows = np.tile(open_bundle(models / "linear").replay()["features"], (1500, 1))
+    rows[4400, 1] = np.nan
+    before = metric(server, "requests_total", model="linear")
+
+    async def asynchronously():
+        async with AsyncClient(server.grpc, connections=2) as other:
+            return await other.predict_batch("linear", rows)
+
+    for outcomes in (client.predict_batch("linear", iter(rows)), asyncio.run(asynchronously())):
+        assert str(outcomes[4400]).startswith("inputs[4400].features")
+        logits = [one.explanation.logit for one in outcomes[:4398]]
+        assert (len(outcomes), logits) == (4500, pytest.approx(logits[:3] * 1466, abs=1e-4))
+    assert metric(server, "requests_total", model="linear") == before + 10
+    assert client.predict_batch("linear", []) == []
+
+
+def test_a_call_that_is_too_large_is_halved_until_it_passes(directory, garment, monkeypatch):
+    monkeypatch.setattr(core, "MAX_REPLY_BYTES", 20_000)
+    with serving(directory, max_request_mb=1) as server, Client(server.grpc) as client:
+        *good, huge = client.predict_batch("fashion", [garment] * 40 + [bytes(2**21)])
+    assert [one.label for one in good] == [good[0].label] * 40
+    assert isinstance(huge, LimitError)
+
+
+def test_a_job_keeps_its_version_and_what_was_answered_before_a_failure(
+    directory, penguin_rows, monkeypatch
+):
+    monkeypatch.setattr(jobs, "_ROWS", 2)
+    asked, predict_batch = [], core.Core.predict_batch
+
+    async def failing(self, request, call):
+        asked.append(request.version)
+        if len(asked) > 1:
+            raise UnavailableError("gone")
+        return await predict_batch(self, request, call)
+
+    monkeypatch.setattr(core.Core, "predict_batch", failing)
+    with serving(directory) as server, Client(server.grpc, retries=0) as client:
+        outcomes = client.predict_batch("penguins", penguin_rows[:100])
+        assert [isinstance(one, UnavailableError) for one in outcomes] == [False] * 2 + [True] * 98
+        assert (asked[:2], len(asked) < 10) == ([0, 1], True)
+        with pytest.raises(UnavailableError):
+            client.predict_batch("penguins", penguin_rows[:100])
+
+
+@pytest.mark.parametrize("mode", ["L", "RGB", "RGBA", "P"])
+@pytest.mark.parametrize("size", [(16, 16), (40, 23)])
+def test_pixels_give_what_their_file_gives(client, digit_files, mode, size):
+    image = Image.open(digit_files[3]).resize(size).convert(mode)
+    if mode == "RGBA":
+        image.putalpha(Image.linear_gradient("L").resize(size))
+    expected = client.predict("cosine", encode_image(image))
+    assert client.predict("cosine", image) == expected
+    if mode != "P":
+        assert client.predict("cosine", np.asarray(image)) == expected
+        (batched,) = client.predict_batch("cosine", np.asarray(image)[None])
+        assert batched == expected
+
+
+def test_pixels_are_logged_as_their_netpbm_file(digit_files):
+    for mode in ("L", "RGB"):
+        image = Image.open(digit_files[0]).resize((9, 7)).convert(mode)
+        expected = hashlib.sha256(encode_image(image, "PPM")).hexdigest()
+        assert input_sha256(input_message(image), None) == expected
+
+
+@pytest.mark.parametrize(
+    ("pixels", "message"),
+    [
+        (pb.Pixels(height=2, width=2, channels=3, data=bytes(11)), "got 11 bytes; expected 12"),
+        (pb.Pixels(height=2, width=2, channels=2, data=bytes(8)), "1, 3 or 4 channels"),
+        (pb.Pixels(channels=1), "from one pixel"),
+    ],
+)
+def test_pixels_that_dont_fit_their_shape_are_refused(models, pixels, message):
+    decoder = Predictor(open_bundle(models / "cosine"), "cpu").decoder
+    with pytest.raises(InvalidInputError, match=f"input.pixels: .*{message}"):
+        decoder.decode(pb.Input(pixels=pixels), "input")
+
+
+@pytest.mark.parametrize("array", [np.zeros((8, 8, 3)), np.zeros((3, 8, 8), np.uint8)])
+def test_an_array_that_is_no_image_says_what_one_is(client, array):
+    with pytest.raises(InvalidInputError, match="uint8 height × width"):
+        client.predict("cosine", array)
+
+
+def test_bench_sweeps_a_bundle_or_a_server_and_counts_failures(directory, server, tmp_path):
+    quick = ["--seconds", "0.3", "--concurrency", "1,3"]
+    report = json.loads(
+        run("bench", directory / "penguins", *quick, "--batch", "4", "--json").stdout
+    )
+    assert [level["concurrency"] for level in report["sweep"]] == [1, 3]
+    for level in report["sweep"]:
+        assert level["inputs_per_second"] == 4 * level["calls_per_second"] > 0
+        assert level["failed"] == 0
+    (tmp_path / "broken.png").write_bytes(b"no image")
+    done = run(
+        "bench", "cosine", tmp_path / "broken.png", *quick, "--server", server.grpc, status=1
+    )
+    assert "inputs/s" in done.stdout
+    assert "expected a JPEG" in done.stderr
