@@ -6,22 +6,25 @@ DEMO_FOLDERS := --out .venv/demo/exported --checkpoints .venv/demo/checkpoints
 PROTO := conceptserve/v1/prediction.proto
 # The oldest generator that we support: stubs refuse a runtime older than their generator.
 GRPCIO_TOOLS := 1.76.0
-PROTOC = .venv/protoc/bin/python -m grpc_tools.protoc -I protos \
-	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) $(PROTO) \
-	&& .venv/protoc/bin/python -m grpc_tools.protoc -I protos inference/open_inference.proto \
-	--descriptor_set_out=$(1)/conceptserve/v1/open_inference.binpb
+PROTOC := .venv/protoc/bin/python -m grpc_tools.protoc -I protos
+define GENERATE
+$(PROTOC) --python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) $(PROTO)
+$(PROTOC) --descriptor_set_out=$(1)/conceptserve/v1/open_inference.binpb inference/open_inference.proto
+$(PROTOC) --descriptor_set_out=.venv/protoc/commented.binpb --include_source_info $(PROTO)
+.venv/protoc/bin/python protos/openapi.py .venv/protoc/commented.binpb $(1)/conceptserve/v1/openapi.json
+endef
 
 export ORT_DISABLE_TELEMETRY := 1
 
 .DELETE_ON_ERROR:
 .PHONY: demo install test lint stubs check-stubs check-deploy check-image demo-bundles
 
-demo: .venv/.serve  ## Serve the demo models and print an explanation from each. Needs no torch.
+demo: .venv/.serve  ## Serve the demo models and their explorer page. Needs no torch.
 	@$(BIN)/conceptserve demo
 
 install: .venv/.dev  ## Install everything, training and development tools included.
 
-test: .venv/.dev
+test: .venv/.dev .venv/interop/.installed
 	$(BIN)/pytest
 
 lint: .venv/.dev
@@ -29,12 +32,12 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-stubs: .venv/protoc/.$(GRPCIO_TOOLS)  ## Regenerate the Python stubs from the proto.
-	$(call PROTOC,service)
+stubs: .venv/protoc/.$(GRPCIO_TOOLS)  ## Regenerate conceptserve/v1 from the protos.
+	$(call GENERATE,service)
 
 check-stubs: .venv/protoc/.$(GRPCIO_TOOLS)
 	rm -rf .venv/stubs && mkdir .venv/stubs
-	$(call PROTOC,.venv/stubs)
+	$(call GENERATE,.venv/stubs)
 	diff -r -x __init__.py -x __pycache__ .venv/stubs/conceptserve/v1 service/conceptserve/v1
 
 # docs/deployment.md says where to get the programs that these two need.
@@ -66,6 +69,12 @@ $(BIN)/python:
 .venv/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[train,dev]'
 	@touch $@ .venv/.serve
+
+# Their own environment, since these clients need an older protobuf than the server.
+.venv/interop/.installed: | $(BIN)/python
+	$(BIN)/python -m venv .venv/interop
+	.venv/interop/bin/pip install --quiet kserve 'tritonclient[grpc]'
+	@touch $@
 
 # Its own environment, since the old generator pins an old protobuf.
 .venv/protoc/.$(GRPCIO_TOOLS): | $(BIN)/python

@@ -16,7 +16,17 @@ import typer
 def start_once(directory: Path) -> tuple[float, float]:
     """Seconds from starting the process to ready, and its peak resident megabytes."""
     program = Path(sys.executable).with_name("conceptserve")
-    command = [program, "serve", directory, "--grpc-port", "0", "--metrics-port", "0"]
+    command = [
+        program,
+        "serve",
+        directory,
+        "--http-port",
+        "0",
+        "--grpc-port",
+        "0",
+        "--metrics-port",
+        "0",
+    ]
     start = time.perf_counter()
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:

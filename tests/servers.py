@@ -8,8 +8,10 @@ import threading
 import time
 import urllib.error
 import urllib.request
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AsyncExitStack, closing, contextmanager
+from http.client import HTTPConnection, HTTPSConnection
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -39,7 +41,17 @@ def serving(directory, device="cpu", **settings):
 @contextmanager
 def serve_command(*arguments, env=None):
     """Yields the process, its addresses, and what it logged before it was ready."""
-    command = [COMMAND, "serve", "--grpc-port", "0", "--metrics-port", "0", *arguments]
+    command = [
+        COMMAND,
+        "serve",
+        "--http-port",
+        "0",
+        "--grpc-port",
+        "0",
+        "--metrics-port",
+        "0",
+        *arguments,
+    ]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as process:
         try:
             log = ""
@@ -67,6 +79,19 @@ def probe(server, path):
             return reply.status
     except urllib.error.HTTPError as error:
         return error.code
+
+
+def fetch(server, path, body=None, headers=None, tls=None):
+    """A GET from the HTTP port or, with a body, a POST. A dict is sent as JSON."""
+    address = urlsplit(server.http).netloc
+    connection = HTTPSConnection(address, context=tls) if tls else HTTPConnection(address)
+    with closing(connection):
+        data = json.dumps(body) if isinstance(body, dict) else body
+        connection.request("GET" if body is None else "POST", path, data, headers or {})
+        reply = connection.getresponse()
+        content = reply.read()
+    reply.json = json.loads(content) if "json" in reply.headers["Content-Type"] else None
+    return reply
 
 
 def edit_manifest(bundle, **changes):

@@ -94,7 +94,17 @@ def test_a_tree_prints_as_a_rule(models, penguin_rows):
 def test_failures_are_one_line(models, digit_files, tmp_path):
     for arguments, message in [
         (
-            ["serve", models, "--device", "cuda", "--grpc-port", "0", "--metrics-port", "0"],
+            [
+                "serve",
+                models,
+                "--device",
+                "cuda",
+                "--no-http",
+                "--grpc-port",
+                "0",
+                "--metrics-port",
+                "0",
+            ],
             "can't use CUDA: ",
         ),
         (["serve", tmp_path], "no models in"),

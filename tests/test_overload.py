@@ -17,6 +17,7 @@ from conceptserve import (
     InvalidInputError,
     LimitError,
     OverloadedError,
+    jobs,
     wire,
 )
 from conceptserve.explain.replies import Explainer
@@ -122,6 +123,7 @@ def test_expired_and_cancelled_work_is_never_run(directory, garment, monkeypatch
 
 def test_a_lone_call_passes_a_long_batch(directory, garment, monkeypatch):
     order, replies = [], Explainer.replies
+    monkeypatch.setattr(jobs, "_IMAGES", 600)
 
     def noted(self, outputs, inputs, question, rerun):
         order.extend([question.top_k] * len(inputs))
@@ -152,12 +154,17 @@ def test_a_large_photo_passes(directory):
 
 
 def test_each_limit_is_named(directory, garment, monkeypatch):
+    def throw(error):
+        raise error
+
     Image.new("1", (9000, 9000)).save(huge := io.BytesIO(), "PNG")
     with crowd(directory, max_request_mb=2) as (server, client, _):
         with pytest.raises(LimitError, match=r"3\.0 MiB, over the limit of 2;.*--max-request-mb"):
             client.predict("fashion", bytes(3 * 2**20))
         with pytest.raises(InvalidInputError, match="more than 80 megapixels"):
             client.predict("fashion", huge.getvalue())
+        monkeypatch.setattr(jobs, "_IMAGES", 5000)  # or the client would split these calls
+        monkeypatch.setattr(jobs.Job, "failed", lambda self, part, error: throw(error))
         with pytest.raises(InvalidInputError, match="got 4097; expected at most 4096"):
             client.predict_batch("fashion", [b""] * 4097)
 

@@ -67,7 +67,7 @@ def test_workers_share_calls_count_them_once_and_are_replaced(directory, penguin
 def test_a_shared_port_is_still_one_servers_and_workers_go_with_it(directory):
     with serve_command(directory, "--workers", "2") as (process, server, _):
         for workers in ("1", "2"):
-            ports = ["--grpc-port", server.grpc.split(":")[1], "--metrics-port", "0"]
+            ports = ["--no-http", "--grpc-port", server.grpc.split(":")[1], "--metrics-port", "0"]
             command = [COMMAND, "serve", directory, "--workers", workers, *ports]
             second = subprocess.run(command, capture_output=True, text=True, timeout=60)
             assert second.returncode == 1

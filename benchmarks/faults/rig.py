@@ -114,7 +114,7 @@ class Rig:
 class Server:
     def __init__(self, directory: Path, log: Path, port: int, flags: tuple[str, ...]):
         program = Path(sys.executable).with_name("conceptserve")
-        ports = ["--grpc-port", str(port), "--metrics-port", "0"]
+        ports = ["--http-port", "0", "--grpc-port", str(port), "--metrics-port", "0"]
         self._log = log
         with log.open("w") as stderr:
             command = [program, "serve", directory, "--device", "cpu", *ports, *flags]

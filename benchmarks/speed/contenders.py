@@ -1,5 +1,6 @@
 """Each server, running, with the requests that it takes and the check of its replies."""
 
+import json
 import os
 import signal
 import subprocess
@@ -12,6 +13,7 @@ from itertools import count
 from pathlib import Path
 
 import numpy as np
+from google.protobuf import json_format
 
 import conceptserve
 from benchmarks.speed.load import Endpoint, drive
@@ -28,6 +30,7 @@ PEERS = {
     "kserve": ["kserve"],
     "mlserver": ["mlserver", "uvloop==0.21.0"],
 }
+_SAME_ID = ["x-request-id: speed"]  # so that few replies differ
 _ports = count(20_000, 10)  # the namespace is ours alone
 
 
@@ -83,7 +86,16 @@ class Work:
         method = "PredictBatch" if rows > 1 else "Predict"
         url = f"http://{address}/conceptserve.v1.PredictionService/{method}"
         bodies = [request.SerializeToString() for request in requests]
-        return Endpoint(url, bodies, check, headers=["x-request-id: speed"], rows=rows)
+        return Endpoint(url, bodies, check, headers=_SAME_ID, rows=rows)
+
+    def over_http(self, url: str) -> Endpoint:
+        rows = [{"input": {"features": {"values": row.tolist()}}} for row in self.inputs]
+
+        def check(turn: int, reply: bytes) -> None:
+            self.check(turn, json_format.Parse(reply, pb.PredictResponse()))
+
+        url, bodies = f"{url}/v1/models/{self.bundle.name}:predict", map(json.dumps, rows)
+        return Endpoint(url, [body.encode() for body in bodies], check, False, _SAME_ID)
 
     def theirs(self, peer: str, port: int, rows: int = 1) -> Endpoint:
         batches = self.batches(rows)

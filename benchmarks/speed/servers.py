@@ -32,6 +32,7 @@ def tables(work: Work, environments: Path, rounds: int, seconds: float) -> None:
         singles = {
             "ours": work.ours(one.grpc),
             "ours, by column name": work.ours(one.grpc, named=True),
+            "ours, as JSON": work.over_http(one.http),
             "ours, a worker a core": work.ours(several.grpc),
         } | {name: work.theirs(name, port) for name, port in ports.items()}
         batches = {
@@ -45,6 +46,7 @@ def tables(work: Work, environments: Path, rounds: int, seconds: float) -> None:
         result = Rounds(measures, rounds, "rows/s")
     for name in ports:
         result.ratio("ours", name)
+    result.ratio("ours, as JSON", "ours")
     result.ratio("our batches", "bare")
     result.ratio("our batches", "triton's batches")
 

@@ -15,10 +15,10 @@ from conceptserve import wire
 from conceptserve.connection import Attempts, Policy, Tls, open_channels
 from conceptserve.errors import ConceptServeError
 from conceptserve.jobs import Job, Part
-from conceptserve.results import Concept, ModelInfo, Prediction, Rejection
+from conceptserve.results import Concept, ModelInfo, Prediction, Predictions, Rejection
 from conceptserve.v1 import prediction_pb2 as pb
 from conceptserve.v1.prediction_pb2_grpc import PredictionServiceStub
-from conceptserve.wire import Input, Options, Outcome
+from conceptserve.wire import Input, Options
 
 DEFAULT_ADDRESS = "127.0.0.1:8001"
 
@@ -54,7 +54,7 @@ class Client:
         request_id: str = "",
         **options: Unpack[Options],
     ) -> Prediction:
-        """Classifies and explains an image (bytes or a path) or a row (a dict or numbers)."""
+        """Classifies and explains an image (a path, bytes, or pixels) or a table's row."""
         request = _predict_request(model, version, input, options)
         return wire.prediction(self._call("Predict", request, request_id))
 
@@ -66,7 +66,7 @@ class Client:
         version: int = 0,
         request_id: str = "",
         **options: Unpack[Options],
-    ) -> list[Outcome]:
+    ) -> Predictions:
         """Returns, for each input in order, its prediction or the error that it met.
 
         There may be any number. They go in several calls, all to the version that answers first.
@@ -167,7 +167,7 @@ class AsyncClient:
         version: int = 0,
         request_id: str = "",
         **options: Unpack[Options],
-    ) -> list[Outcome]:
+    ) -> Predictions:
         job = Job(model, version, inputs, options)
 
         async def send(parts: Iterable[Part]) -> None:

@@ -41,6 +41,12 @@ class UnauthenticatedError(ConceptServeError):
     code = StatusCode.UNAUTHENTICATED
 
 
+class ForbiddenError(ConceptServeError):
+    """The request came from another site's page, or under a Host that isn't the server's."""
+
+    code = StatusCode.PERMISSION_DENIED
+
+
 class OverloadedError(ConceptServeError):
     """The server is too busy for this call. It may have room in `retry_after` seconds."""
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from conceptserve import wire
 from conceptserve.errors import ConceptServeError, InvalidInputError, LimitError
-from conceptserve.results import Prediction
+from conceptserve.results import Prediction, Predictions
 from conceptserve.v1 import prediction_pb2 as pb
 from conceptserve.wire import Input, Options, Outcome
 
@@ -29,6 +29,7 @@ class Job:
         asked, interventions = wire.options_messages(options)
         self._shared = {"model": model, "options": asked, "interventions": interventions}
         self._version, self._inputs = version, wire.each_input(inputs)
+        self._index = wire.index_of(inputs)
         self._outcomes: dict[int, Outcome] = {}
         self._count = 0
         self._answered = False
@@ -80,6 +81,6 @@ class Job:
             raise error
         return []
 
-    def outcomes(self) -> list[Outcome]:
+    def outcomes(self) -> Predictions:
         unsent = self._failure or ConceptServeError("the server gave no result for this input")
-        return [self._outcomes.get(index, unsent) for index in range(self._count)]
+        return Predictions((self._outcomes.get(i, unsent) for i in range(self._count)), self._index)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Unpack
 from conceptserve import wire
 from conceptserve.descriptions import describe_concept, describe_model
 from conceptserve.errors import ConceptServeError
-from conceptserve.results import Concept, ModelInfo, Prediction
+from conceptserve.results import Concept, ModelInfo, Prediction, Predictions
 from conceptserve.runtime.devices import DeviceChoice, on_device
 from conceptserve.wire import Input, Options, Outcome
 
@@ -41,13 +41,13 @@ class LocalModel:
             raise outcome
         return outcome
 
-    def predict_batch(self, inputs: Iterable[Input], **options: Unpack[Options]) -> list[Outcome]:
+    def predict_batch(self, inputs: Iterable[Input], **options: Unpack[Options]) -> Predictions:
         question = self._predictor.questions.read(*wire.options_messages(options))
         named = ((f"inputs[{i}]", value) for i, value in enumerate(wire.each_input(inputs)))
         outcomes: list[Outcome] = []
         while batch := list(islice(named, self._predictor.max_batch)):
             outcomes += self._answer(batch, question)
-        return outcomes
+        return Predictions(outcomes, wire.index_of(inputs))
 
     def get_model(self) -> ModelInfo:
         return wire.model_info(describe_model(self._predictor.bundle, self._predictor.device))

@@ -148,7 +148,7 @@ class Predictor:
     def _replay(self) -> float:
         """Returns the least time that an input took."""
         manifest, stored, fastest = self.bundle.manifest, self.bundle.replay(), math.inf
-        inputs = stored[manifest.input.tensor_name]
+        self.replayed = inputs = stored[manifest.input.tensor_name]
         shapes = {LOGITS: [len(manifest.classes)], ACTIVATIONS: [len(manifest.concepts)]}
         if manifest.novelty_threshold:
             shapes[NOVELTY] = []

@@ -1,10 +1,18 @@
 """What the clients and `load` return: plain, immutable copies of the wire messages."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any
 
-from conceptserve.errors import SumMismatchError
+from conceptserve.errors import ConceptServeError, SumMismatchError
 from conceptserve.explain.terms import check_sum
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from pandas import DataFrame
+
+    from conceptserve.wire import Input
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +75,17 @@ class Explanation:
                 )
         total = self.bias + sum(term.contribution for term in self.terms) + self.remainder
         check_sum(total, self.logit, self.tolerance)
+
+    def to_dataframe(self) -> "DataFrame":
+        """A row for the bias, each term and any remainder. `contribution` adds up to the logit."""
+        from conceptserve.notebooks.frames import terms_frame
+
+        return terms_frame(self)
+
+    def _repr_html_(self) -> str:
+        from conceptserve.notebooks.markup import explanation_html
+
+        return explanation_html(self)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,6 +158,42 @@ class Prediction:
     counterfactual: Counterfactual | None  # if asked for
     request_id: str = field(default="", compare=False)  # as in the server's logs
 
+    def to_dataframe(self) -> "DataFrame":
+        """As `Explanation.to_dataframe`."""
+        return self.explanation.to_dataframe()
+
+    def plot(self, ax: "Axes | None" = None, *, image: "Input | None" = None) -> "Axes":
+        """Draws the waterfall with matplotlib, and beside it the `image` with each term's box."""
+        from conceptserve.notebooks.plots import plot
+
+        return plot(self, ax, image)
+
+    def _repr_html_(self) -> str:
+        from conceptserve.notebooks.markup import prediction_html
+
+        return prediction_html(self)
+
+
+class Predictions(list[Prediction | ConceptServeError]):
+    """For each input in order, its prediction or the error that it met."""
+
+    def __init__(
+        self, outcomes: Iterable[Prediction | ConceptServeError], index: Any = None
+    ) -> None:
+        super().__init__(outcomes)
+        self._index = index
+
+    def to_dataframe(self) -> "DataFrame":
+        """A row for each input, under its own index if it came from a DataFrame."""
+        from conceptserve.notebooks.frames import outcomes_frame
+
+        return outcomes_frame(self, self._index)
+
+    def _repr_html_(self) -> str:
+        from conceptserve.notebooks.markup import predictions_html
+
+        return predictions_html(self)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Exemplar:
@@ -162,6 +217,11 @@ class Concept:
     group: str
     disabled: bool
     exemplars: tuple[Exemplar, ...] = ()
+
+    def _repr_html_(self) -> str:
+        from conceptserve.notebooks.markup import concept_html
+
+        return concept_html(self)
 
 
 @dataclass(frozen=True, kw_only=True)

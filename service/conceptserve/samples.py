@@ -1,7 +1,5 @@
 """Inputs that a bundle carries with it, for trying its model out."""
 
-from collections.abc import Mapping
-
 import numpy as np
 
 from conceptserve import wire
@@ -11,9 +9,8 @@ from conceptserve.inputs.rows import RowEncoder
 from conceptserve.v1 import prediction_pb2 as pb
 
 
-def replayed_inputs(spec: InputSpec, replay: Mapping[str, np.ndarray]) -> list[pb.Input]:
+def replayed_inputs(spec: InputSpec, stored: np.ndarray) -> list[pb.Input]:
     """Validation examples, or random inputs if the bundle was exported without exemplars."""
-    stored = replay[spec.tensor_name]
     if isinstance(spec, ImageSpec):
         return [pb.Input(image=encode_image(image_from_pixels(pixels))) for pixels in stored]
     rows = RowEncoder(spec)

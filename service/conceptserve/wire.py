@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict
@@ -24,6 +25,7 @@ REQUEST_BYTES = "x-request-bytes"
 RETRY_AFTER_MS = "grpc-retry-pushback-ms"  # gRPC's own retry policies read this one too
 
 # An image's file, as bytes or a path, or its pixels; a row by column name, or as packed numbers.
+# A pandas Series, or a DataFrame of one row, is a row too.
 Input = (
     bytes
     | str
@@ -104,32 +106,66 @@ def intervention(sent: pb.Intervention) -> results.Intervention:
     return results.Intervention(concept, value=getattr(sent.value, kind) if kind else None)
 
 
-def each_input(inputs: Iterable[Input]) -> Iterable[Input]:
-    """Guards against one path or row being taken apart as if it were a batch."""
-    if isinstance(inputs, str | bytes | os.PathLike) or hasattr(inputs, "keys"):
-        raise InvalidInputError(f"inputs: got a {type(inputs).__name__}; expected a list of inputs")
+def each_input(inputs: Any) -> Iterable[Input]:
+    """A DataFrame's rows, or else the inputs themselves."""
+    if _is_pandas(inputs, "DataFrame"):
+        names = _column_names(inputs.columns)
+        rows = inputs.astype(object).where(inputs.notna(), None).itertuples(False, None)
+        return (dict(zip(names, row, strict=True)) for row in rows)
+    # One path or row must not be taken apart as if it were a batch.
+    if isinstance(inputs, str | bytes | os.PathLike | Mapping) or not isinstance(inputs, Iterable):
+        raise InvalidInputError(
+            f"inputs: got a {type(inputs).__name__}; expected a list of inputs, or a DataFrame"
+        )
     return inputs
 
 
+def index_of(inputs: Any) -> Any:
+    return inputs.index if _is_pandas(inputs, "DataFrame") or _is_pandas(inputs, "Series") else None
+
+
+def _is_pandas(value: object, kind: str) -> bool:
+    """Without importing it: whoever has such a value already has."""
+    return "pandas" in sys.modules and isinstance(value, getattr(sys.modules["pandas"], kind, ()))
+
+
+def _column_names(labels: Any) -> list[str]:
+    if labels.has_duplicates:
+        repeated = labels[labels.duplicated()][0]
+        raise InvalidInputError(f"got the column {quoted(repeated)} twice; expected each once")
+    return list(map(str, labels))
+
+
+def _pandas_row(value: Any) -> Input:
+    frame = value.to_frame().T if value.ndim == 1 else value
+    if len(frame) != 1:
+        raise InvalidInputError(
+            f"input: got a DataFrame of {len(frame)} rows; expected one. predict_batch takes many"
+        )
+    return next(iter(each_input(frame)))
+
+
 def input_message(value: Input) -> pb.Input:
-    if isinstance(value, bytes):
-        return pb.Input(image=value)
+    if _is_pandas(value, "DataFrame") or _is_pandas(value, "Series"):
+        value = _pandas_row(value)
+    if isinstance(value, bytes | bytearray):
+        return pb.Input(image=bytes(value))
     if isinstance(value, str | os.PathLike):
         try:
             return pb.Input(image=Path(value).read_bytes())
         except OSError as error:
             raise InvalidInputError(f"input: can't read {value}: {error.strerror}") from error
     if isinstance(value, Image.Image):
-        return _pixels_message(np.asarray(shown_upright(value)))
+        return _image_message(np.asarray(shown_upright(value)))
     if isinstance(value, np.ndarray) and value.ndim > 1:
-        return _pixels_message(value)
+        return _image_message(value)
     message = pb.Input()
     try:
         if isinstance(value, Mapping):
             message.row.SetInParent()
             for name, cell in value.items():
                 message.row[str(name)] = _cell(cell)
-        elif np.ndim(value) == 1 and not hasattr(value, "keys"):  # never drop a Series' names
+        elif np.ndim(value) == 1 and not hasattr(value, "keys"):  # never drop a row's names
             message.features.values.extend(np.asarray(value, np.float64).tolist())
     except (TypeError, ValueError):
         message.Clear()
@@ -141,7 +177,7 @@ def input_message(value: Input) -> pb.Input:
     return message
 
 
-def _pixels_message(array: np.ndarray) -> pb.Input:
+def _image_message(array: np.ndarray) -> pb.Input:
     pixels = np.atleast_3d(array)
     if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] not in (1, 3, 4):
         raise InvalidInputError(
@@ -150,6 +186,10 @@ def _pixels_message(array: np.ndarray) -> pb.Input:
         )
     if pixels.nbytes > _MOST_RAW_BYTES:
         return pb.Input(image=encode_image(image_from_pixels(pixels)))
+    return pixels_message(pixels)
+
+
+def pixels_message(pixels: np.ndarray) -> pb.Input:
     height, width, channels = pixels.shape
     sent = pb.Pixels(height=height, width=width, channels=channels, data=pixels.tobytes())
     return pb.Input(pixels=sent)
@@ -189,12 +229,15 @@ def prediction(reply: pb.PredictResponse) -> results.Prediction:
 
 def outcome(result: pb.PredictResult) -> Outcome:
     if result.HasField("error"):
-        code = _STATUS_CODES.get(result.error.code, StatusCode.UNKNOWN)
-        return error_from_status(code, result.error.message)
+        return error(result.error)
     try:
         return prediction(result.prediction)
-    except ConceptServeError as error:
-        return error
+    except ConceptServeError as mismatch:
+        return mismatch
+
+
+def error(sent: pb.Error) -> ConceptServeError:
+    return error_from_status(_STATUS_CODES.get(sent.code, StatusCode.UNKNOWN), sent.message)
 
 
 def model_info(model: pb.Model) -> results.ModelInfo:

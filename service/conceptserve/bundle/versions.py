@@ -27,6 +27,11 @@ def is_bundle(path: Path) -> bool:
     return os.path.isfile(path / MANIFEST_FILE)  # noqa: PTH113
 
 
+def card_path(bundle: Path) -> Path:
+    """Where an audit puts a version's model card."""
+    return bundle.parent / f"card-{version_of(bundle)}.html"
+
+
 def version_folders(model: Path) -> list[Path]:
     """The numbered folders under a model's folder, newest first."""
     folders = [path for path in model.glob("*") if version_number(path.name) and path.is_dir()]

@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from conceptserve.notebooks.steps import percent, subject
 from conceptserve.results import Prediction, Term
 
 _NARROWEST_BAR, _WIDEST_BAR = 8, 24
@@ -16,16 +17,16 @@ _MARGINS = 18  # the amounts, the axis and the gaps between columns
 def show_prediction(console: Console, source: str, prediction: Prediction) -> None:
     """Names come from users' data, so everything is printed as Text, never as markup."""
     explanation = prediction.explanation
-    rivals = ", ".join(f"{c.label} {_percent(c.probability)}" for c in prediction.classes[1:3])
+    rivals = ", ".join(f"{c.label} {percent(c.probability)}" for c in prediction.classes[1:3])
     console.print(
         Text.assemble(
             f"{source}: ",
-            (f"{prediction.label} {_percent(prediction.probability)}", "bold"),
+            (f"{prediction.label} {percent(prediction.probability)}", "bold"),
             (f"  ({rivals})", "dim"),
         )
     )
     if original := prediction.original:
-        console.print(Text(f"  uncorrected: {original.label} {_percent(original.probability)}"))
+        console.print(Text(f"  uncorrected: {original.label} {percent(original.probability)}"))
     if prediction.unfamiliar:
         flag = f"unlike the training data (novelty {prediction.novelty:.1f}), so doubt all of this"
         console.print(Text(f"  unfamiliar: {flag}", "bold yellow"))
@@ -54,12 +55,11 @@ def show_prediction(console: Console, source: str, prediction: Prediction) -> No
     for name, detail, amount in rows:
         bar = _bar(round(amount * cells_per_unit), axis, blocks)
         table.add_row(Text(name), Text(detail), f"{amount:+.3f}", bar)
-    total, subject = "= logit", f"logit of {explanation.label}"
-    if explanation.against:
-        total, subject = "= margin", f"margin of {explanation.label} over {explanation.against}"
+    total = "= margin" if explanation.against else "= logit"
     table.add_row(total, "", f"{explanation.logit:+.3f}", style="bold")
     console.print(table, soft_wrap=False)
-    console.print(Text(f"  The {subject} adds up within {explanation.tolerance:.0e}.", "dim"))
+    check = f"  The {subject(explanation)} adds up within {explanation.tolerance:.0e}."
+    console.print(Text(check, "dim"))
     for line in _advice(prediction):
         console.print(Text(f"  {line}"))
     console.print()
@@ -72,21 +72,14 @@ def _advice(prediction: Prediction) -> Iterator[str]:
         right = "" if doubt.accuracy is None else f"; right {doubt.accuracy:.0%} of the time"
         yield (
             f"  {doubt.concept_name}: {doubt.value}?  "
-            f"(expected change {_percent(doubt.expected_change)}{right})"
+            f"(expected change {percent(doubt.expected_change)}{right})"
         )
     if (flip := prediction.counterfactual) and flip.found:
-        yield f"It would be {flip.label} ({_percent(flip.probability)}) with:"
+        yield f"It would be {flip.label} ({percent(flip.probability)}) with:"
         for change in flip.changes:
             yield f"  {change.intervention.concept}: from {change.before} to {change.after}"
     elif flip:
         yield "Found no small set of changes that flips the label."
-
-
-def _percent(probability: float) -> str:
-    """Never rounds to certainty."""
-    if 0.0005 <= probability < 0.9995:
-        return f"{probability:.1%}"
-    return ">99.9%" if probability > 0.5 else "<0.1%"
 
 
 def _detail(term: Term) -> str:

@@ -84,7 +84,8 @@ def bench(
         if not samples and bundle:
             from conceptserve.samples import replayed_inputs
 
-            samples = replayed_inputs(bundle.manifest.input, bundle.replay())
+            spec = bundle.manifest.input
+            samples = replayed_inputs(spec, bundle.replay()[spec.tensor_name])
         if not samples:
             raise InvalidInputError(f"{model!r} has no exemplars; give some inputs to send")
 

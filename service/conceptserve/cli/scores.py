@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from conceptserve.errors import ConceptServeError, InvalidInputError
-from conceptserve.results import Prediction
+from conceptserve.notebooks.frames import flat_columns, flattened
 from conceptserve.wire import Options, Outcome
 
 _MOST_TERMS = 50  # that get columns of their own
@@ -69,15 +69,9 @@ class _CsvScores:
     def __init__(self, writer: Any, kept: Sequence[str], options: Options) -> None:
         self._writer, self._kept = writer, kept
         self._terms = min(options["top_k"] or 5, _MOST_TERMS)
-        parts = ("concept", "value", "contribution")
-        self._names = [
-            *("label", "probability", "unfamiliar", "error", "warnings"),
-            *(["original"] if options["interventions"] else []),
-            *(name for name in ("suggestions", "counterfactual") if options.get(name)),
-            *("explains", "logit", "bias"),
-            *(f"{part}_{rank + 1}" for rank in range(self._terms) for part in parts),
-            "remainder",
-        ]
+        optional = ["original"] if options["interventions"] else []
+        optional += [name for name in ("suggestions", "counterfactual") if options.get(name)]
+        self._names = flat_columns(self._terms, optional)
         copied = [f"input_{name}" if name in (*self._names, "input") else name for name in kept]
         writer.writerow(map(_as_text, ["input", *copied, *self._names]))
 
@@ -85,31 +79,10 @@ class _CsvScores:
         if isinstance(score.outcome, ConceptServeError):
             cells: Mapping[str, object] = {"error": error_message(score.outcome)}
         else:
-            cells = self._cells(score.outcome)
+            flag = str(score.outcome.unfamiliar).lower()
+            cells = flattened(score.outcome, self._terms) | {"unfamiliar": flag}
         row = [score.source, *map(score.kept.get, self._kept), *map(cells.get, self._names)]
         self._writer.writerow(map(_as_text, row))
-
-    def _cells(self, prediction: Prediction) -> dict[str, object]:
-        why = prediction.explanation
-        cells: dict[str, object] = {
-            "label": prediction.label,
-            "probability": prediction.probability,
-            "unfamiliar": str(prediction.unfamiliar).lower(),
-            "warnings": " | ".join(prediction.warnings),
-            "original": prediction.original and prediction.original.label,
-            "suggestions": " | ".join(one.concept_name for one in prediction.suggestions),
-            "explains": f"{why.label} over {why.against}" if why.against else why.label,
-            "logit": why.logit,
-            "bias": why.bias,
-            "remainder": why.remainder + sum(t.contribution for t in why.terms[self._terms :]),
-        }
-        for rank, term in enumerate(why.terms[: self._terms], start=1):
-            cells[f"concept_{rank}"], cells[f"value_{rank}"] = term.concept_name, term.value
-            cells[f"contribution_{rank}"] = term.contribution
-        if (other := prediction.counterfactual) and other.found:
-            changes = (f"{one.intervention.concept} is {one.after}" for one in other.changes)
-            cells["counterfactual"] = f"{other.label} if {' and '.join(changes)}"
-        return cells
 
 
 def _as_text(cell: object) -> str:

@@ -19,8 +19,19 @@ def serve(
         typer.Argument(envvar="CONCEPTSERVE_DIRECTORY", help="Models, one model, or one bundle."),
     ] = Path("exported"),
     host: Annotated[str, _setting("HOST", "The address to listen on.")] = Settings.host,
+    http: Annotated[
+        bool, _setting("HTTP", "Whether to serve JSON and the explorer page.")
+    ] = Settings.http,
+    http_port: Annotated[
+        int,
+        _setting("HTTP_PORT", "For JSON and the explorer; 0 takes a free port.", min=0, max=65535),
+    ] = 8000,
+    allowed_hosts: Annotated[
+        str,
+        _setting("ALLOWED_HOSTS", "Names that HTTP answers to, beside localhost.", metavar="A,B"),
+    ] = Settings.allowed_hosts,
     grpc_port: Annotated[
-        int, _setting("GRPC_PORT", "For predictions; 0 takes a free port.", min=0, max=65535)
+        int, _setting("GRPC_PORT", "For gRPC; 0 takes a free port.", min=0, max=65535)
     ] = 8001,
     metrics_port: Annotated[
         int, _setting("METRICS_PORT", "For /metrics, /healthz and /readyz.", min=0, max=65535)
@@ -85,7 +96,7 @@ def serve(
         LogLevel, _setting("LOG_LEVEL", "info has a line for each call.")
     ] = "info",
 ) -> None:
-    """Serve each model over gRPC, and swap in new versions as they appear.
+    """Serve each model over gRPC and HTTP, and swap in new versions as they appear.
 
     \b
     Example:

@@ -23,13 +23,14 @@ class Question:
     maps: bool
     suggestions: int = 0
     counterfactual: bool = False
+    whole_outputs: bool = False  # whether the graph's own tensors are wanted too
     overrides: Overrides = field(default_factory=Overrides)
 
     def is_plain(self, top_terms: int) -> bool:
         """Whether it asks for no more than the predicted class's largest terms."""
         other_class = self.label is not None or self.against is not None
-        advice = self.suggestions or self.counterfactual
-        return self.top_k <= top_terms and not (other_class or advice or self.overrides)
+        more = self.suggestions or self.counterfactual or self.whole_outputs
+        return self.top_k <= top_terms and not (other_class or more or self.overrides)
 
 
 _shared_question = lru_cache(256)(Question)

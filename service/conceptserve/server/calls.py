@@ -20,28 +20,18 @@ log = logging.getLogger(__name__)
 class Call:
     """A transport makes one as the headers arrive. The core adds the model once it is known."""
 
-    __slots__ = (
-        "deadline",
-        "id",
-        "inputs",
-        "method",
-        "model",
-        "size",
-        "start",
-        "timeout",
-        "version",
-    )
-
-    def __init__(self, method: str, request_id: str, timeout: float | None) -> None:
-        self.method = method
+    def __init__(self, protocol: str, method: str, request_id: str, timeout: float | None) -> None:
+        self.protocol, self.method = protocol, method
         is_usable = request_id and REQUEST_ID_PATTERN.fullmatch(request_id)
         self.id = request_id if is_usable else random.randbytes(12).hex()
         self.start = monotonic()
-        self.timeout = math.inf if timeout is None else timeout
-        self.deadline = self.start + self.timeout
+        self.set_timeout(math.inf if timeout is None else timeout)
         self.size = 0  # of the request, in bytes
         self.inputs = 1
         self.model, self.version = UNKNOWN_MODEL, 0
+
+    def set_timeout(self, seconds: float) -> None:
+        self.timeout, self.deadline = seconds, self.start + seconds
 
 
 class Ledger:
@@ -55,9 +45,9 @@ class Ledger:
         self._metrics = metrics
         self._unlogged: list[tuple[Call, str, float, float]] = []
 
-    def begin(self, method: str, request_id: str, timeout: float | None) -> Call:
+    def begin(self, protocol: str, method: str, request_id: str, timeout: float | None) -> Call:
         self.active += 1
-        return Call(method, request_id, timeout)
+        return Call(protocol, method, request_id, timeout)
 
     def end(self, call: Call, error: BaseException | None) -> None:
         """Counts and logs a call. Never an error's message, which may quote the input."""
@@ -82,6 +72,7 @@ class Ledger:
                     f"{call.method} {call.model} {code}",
                     {
                         "request_id": call.id,
+                        "protocol": call.protocol,
                         "method": call.method,
                         "model": call.model,
                         "version": call.version,

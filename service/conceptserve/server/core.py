@@ -1,17 +1,19 @@
 """The five calls, with no transport: messages in, and messages or ConceptServeErrors out."""
 
 import asyncio
+from dataclasses import replace
 
 from conceptserve.decisions.records import decision
 from conceptserve.decisions.writing import DecisionLog
 from conceptserve.descriptions import describe_concept, describe_model, summarise_model
 from conceptserve.errors import InvalidInputError, LimitError, OverloadedError
 from conceptserve.explain.replies import Packed
+from conceptserve.predictor import Predictor
 from conceptserve.server.calls import Call, public_error
 from conceptserve.server.catalog import Catalog
 from conceptserve.server.metrics import Metrics
 from conceptserve.server.pipeline import Answer, Outcome
-from conceptserve.server.runner import Order
+from conceptserve.server.runner import Order, Tensors
 from conceptserve.server.settings import MAX_BATCH_INPUTS, MAX_REPLY_BYTES, MB
 from conceptserve.server.shelving import Shelf
 from conceptserve.v1 import prediction_pb2 as pb
@@ -39,14 +41,21 @@ class Core:
             self._record(order, request, {None: outcome})
         return outcome.reply
 
-    async def predict_batch(self, request: pb.PredictBatchRequest, call: Call) -> bytes:
-        """Returns a serialised PredictBatchResponse."""
+    async def predict_batch(
+        self,
+        request: pb.PredictBatchRequest,
+        call: Call,
+        predictor: Predictor | None = None,
+        tensors: Tensors | None = None,
+    ) -> bytes:
+        """Returns a serialised PredictBatchResponse.
+
+        `predictor` is the version to answer, if the caller has settled that. `tensors` is filled
+        with the graph's own outputs.
+        """
         pipeline = self._catalog.pipeline(request.model, call)
         call.inputs = count = len(request.inputs)
-        if count > MAX_BATCH_INPUTS:
-            raise InvalidInputError(
-                f"inputs: got {count}; expected at most {MAX_BATCH_INPUTS} in one call"
-            )
+        check_batch_size(count)
         runs: dict[int, bytes] = {}  # by their first index; joined, they are one message
         answers: dict[int | None, Answer] = {}
         size = 0
@@ -77,7 +86,7 @@ class Core:
             _check_reply(expected if expected > 1.5 * MAX_REPLY_BYTES else size)
 
         with pipeline.admission.admitted(call, count) as ticket:
-            order = await self._order(request, call)
+            order = await self._order(request, call, predictor, tensors)
             await pipeline.predict_each(order, request.inputs, receive)
             if self._decisions:
                 await asyncio.to_thread(self._record, order, request, answers)
@@ -102,11 +111,18 @@ class Core:
         predictor = await self._catalog.predictor(request.model, request.version, call)
         return await asyncio.to_thread(describe_concept, predictor, request.concept_id)
 
-    async def _order(self, request: Request, call: Call) -> Order:
-        predictor = await self._catalog.predictor(request.model, request.version, call)
-        return Order(
-            call, predictor, predictor.questions.read(request.options, request.interventions)
-        )
+    async def _order(
+        self,
+        request: Request,
+        call: Call,
+        predictor: Predictor | None = None,
+        tensors: Tensors | None = None,
+    ) -> Order:
+        predictor = predictor or await self._catalog.predictor(request.model, request.version, call)
+        question = predictor.questions.read(request.options, request.interventions)
+        if tensors is not None:
+            question = replace(question, whole_outputs=True)
+        return Order(call, predictor, question, tensors)
 
     def _record(self, order: Order, request: Request, answers: dict[int | None, Answer]) -> None:
         assert self._decisions
@@ -114,6 +130,13 @@ class Core:
         for index in sorted(answers, key=lambda index: index or 0):
             answer = answers[index]
             self._decisions.add(decision(answer.reply, request, model, answer.input_sha256, index))
+
+
+def check_batch_size(count: int) -> None:
+    if count > MAX_BATCH_INPUTS:
+        raise InvalidInputError(
+            f"inputs: got {count}; expected at most {MAX_BATCH_INPUTS} in one call"
+        )
 
 
 def _with_versions(model: pb.Model, shelf: Shelf) -> pb.Model:

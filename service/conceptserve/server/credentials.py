@@ -1,17 +1,16 @@
 """TLS certificates and bearer tokens, read again whenever their files change."""
 
 import hashlib
-import ipaddress
 import logging
 import ssl
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import grpc
 
 from conceptserve.errors import ConceptServeError, InvalidInputError, UnauthenticatedError
+from conceptserve.server.ports import is_loopback
 from conceptserve.server.settings import Settings
 
 T = TypeVar("T")
@@ -19,6 +18,11 @@ T = TypeVar("T")
 _SHORTEST_TOKEN = 16
 
 log = logging.getLogger(__name__)
+
+
+class _Certificates(NamedTuple):
+    for_grpc: grpc.ServerCertificateConfiguration
+    for_http: ssl.SSLContext
 
 
 class _Reloaded(Generic[T]):
@@ -65,7 +69,19 @@ class Credentials:
         if not (tls := self._tls):
             return None
         mutual = self._settings.tls_client_ca is not None
-        return grpc.dynamic_ssl_server_credentials(tls.value, lambda: tls.value, mutual)
+        return grpc.dynamic_ssl_server_credentials(
+            tls.value.for_grpc, lambda: tls.value.for_grpc, mutual
+        )
+
+    def for_http(self) -> ssl.SSLContext | None:
+        if not (tls := self._tls):
+            return None
+
+        def take_the_newest(connection: ssl.SSLSocket | ssl.SSLObject, *_: object) -> None:
+            connection.context = tls.value.for_http
+
+        tls.value.for_http.sni_callback = take_the_newest  # called even if no name is sent
+        return tls.value.for_http
 
     def authorise(self, header: str) -> None:
         if self._tokens is None:
@@ -92,11 +108,14 @@ class Credentials:
                 digests.add(hashlib.sha256(token.encode()).digest())
         return frozenset(digests)
 
-    def _certificates(self, contents: list[bytes]) -> grpc.ServerCertificateConfiguration:
+    def _certificates(self, contents: list[bytes]) -> _Certificates:
         """gRPC says only that it can't bind the port, so the files are tried on `ssl` first."""
         settings, (cert, key, *client_ca) = self._settings, contents
         assert settings.tls_cert
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        # A resumed session would outlive the authority that vouched for its client.
+        context.options |= ssl.OP_NO_TICKET
+        context.num_tickets = 0
         try:
             context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
         except ssl.SSLError as error:
@@ -107,18 +126,17 @@ class Credentials:
         try:
             if client_ca:
                 context.load_verify_locations(settings.tls_client_ca)
+                context.verify_mode = ssl.CERT_REQUIRED
         except ssl.SSLError as error:
             raise InvalidInputError(
                 f"can't use {settings.tls_client_ca}; expected PEM certificates"
             ) from error
-        return grpc.ssl_server_certificate_configuration([(key, cert)], *client_ca)
+        for_grpc = grpc.ssl_server_certificate_configuration([(key, cert)], *client_ca)
+        return _Certificates(for_grpc, context)
 
 
 def warn_if_open(settings: Settings) -> None:
-    loopback = settings.host == "localhost"
-    with suppress(ValueError):
-        loopback = ipaddress.ip_address(settings.host).is_loopback
-    if loopback:
+    if is_loopback(settings.host):
         return
     if not (settings.token_file or settings.tls_client_ca):
         log.warning(

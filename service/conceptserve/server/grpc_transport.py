@@ -1,4 +1,4 @@
-"""The core over gRPC, with standard health checks and reflection."""
+"""Our calls and the Open Inference Protocol's over gRPC, with health checks and reflection."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -7,27 +7,30 @@ from functools import partial
 from typing import Any
 
 import grpc
+from google.protobuf import struct_pb2
+from google.protobuf.descriptor import ServiceDescriptor
 from google.protobuf.message import DecodeError, Message
+from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from conceptserve import wire
 from conceptserve.errors import (
     ConceptServeError,
     InvalidInputError,
-    LimitError,
     OverloadedError,
-    UnavailableError,
 )
 from conceptserve.server.calls import Call, Ledger, public_error
 from conceptserve.server.core import Core
-from conceptserve.server.credentials import Credentials
-from conceptserve.server.intake import Intake
+from conceptserve.server.gate import Gate
+from conceptserve.server.oip import messages as oip
+from conceptserve.server.oip.service import InferenceService
 from conceptserve.server.ports import address, cant_listen
 from conceptserve.server.settings import MB, Settings
 from conceptserve.v1 import prediction_pb2 as pb
 
-SERVICE_NAME = pb.DESCRIPTOR.services_by_name["PredictionService"].full_name
+_SERVICE = pb.DESCRIPTOR.services_by_name["PredictionService"]
+SERVICE_NAME = _SERVICE.full_name
 
 _FLUSH_SECONDS = 10  # for the last replies to reach their clients
 
@@ -38,35 +41,48 @@ class GrpcTransport:
     """Binds its port when it is created, on the event loop."""
 
     def __init__(
-        self, core: Core, settings: Settings, credentials: Credentials, ledger: Ledger
+        self,
+        core: Core,
+        inference: InferenceService,
+        settings: Settings,
+        gate: Gate,
+        ledger: Ledger,
     ) -> None:
-        self._accepting = True
-        self._settings, self._credentials, self._ledger = settings, credentials, ledger
-        # Requests that say they are large wait among themselves.
-        self._intake = Intake(turns=8, turn_seconds=0.1, max_slow=64)
-        self._large_intake = Intake(turns=2, turn_seconds=1, max_slow=16)
+        self._settings, self._gate, self._ledger = settings, gate, ledger
         self._server = grpc.aio.server(options=_options(settings))
         self._health = _Health()
-        methods: dict[str, tuple[type[Message], Answerer]] = {
-            "Predict": (pb.PredictRequest, core.predict),
-            "PredictBatch": (pb.PredictBatchRequest, core.predict_batch),
-            "ListModels": (pb.ListModelsRequest, core.list_models),
-            "GetModel": (pb.GetModelRequest, core.get_model),
-            "GetConcept": (pb.GetConceptRequest, core.get_concept),
-        }
-        # On the wire these are unary calls. As streams, they reach us before their message is
-        # read, so that we choose when to read it, and whether to.
-        handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
-            name: grpc.stream_unary_rpc_method_handler(partial(self._handle, name, *method))
-            for name, method in methods.items()
-        }
+        ours = self._handlers(
+            _SERVICE,
+            Predict=core.predict,
+            PredictBatch=core.predict_batch,
+            ListModels=core.list_models,
+            GetModel=core.get_model,
+            GetConcept=core.get_concept,
+        )
+        standard = self._handlers(
+            oip.SERVICE,
+            ServerMetadata=inference.server_metadata,
+            ModelReady=inference.model_ready,
+            ModelMetadata=inference.model_metadata,
+            ModelConfig=inference.model_config,
+            ModelInfer=inference.model_infer,
+        )
+        # Like gRPC's own health checks, these need no token and leave no line in the log.
+        probes = {"ServerLive": inference.server_live, "ServerReady": inference.server_ready}
+        for name, probe in probes.items():
+            standard[name] = grpc.unary_unary_rpc_method_handler(
+                probe, response_serializer=lambda reply: reply.SerializeToString()
+            )
+        services = {SERVICE_NAME: ours, oip.SERVICE.full_name: standard}
         self._server.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)]
+            [grpc.method_handlers_generic_handler(*service) for service in services.items()]
         )
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        services = [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
-        reflection.enable_server_reflection(services, self._server)
-        self.address = self._bind(credentials.for_grpc())
+        for file in (struct_pb2, pb, health_pb2, reflection_pb2):  # reflection reads one pool
+            oip.POOL.AddSerializedFile(file.DESCRIPTOR.serialized_pb)
+        names = [*services, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(names, self._server, oip.POOL)
+        self.address = self._bind(gate.credentials.for_grpc())
 
     async def start(self) -> None:
         await self.set_ready(False)  # the health service starts as SERVING
@@ -76,11 +92,6 @@ class GrpcTransport:
         statuses = health_pb2.HealthCheckResponse
         for service in ("", SERVICE_NAME):
             await self._health.set(service, statuses.SERVING if ready else statuses.NOT_SERVING)
-
-    def stop_accepting(self) -> None:
-        self._accepting = False
-        self._intake.close()
-        self._large_intake.close()
 
     async def stop(self) -> None:
         """Closes the port, and cancels any calls that remain after a while."""
@@ -96,21 +107,37 @@ class GrpcTransport:
         except RuntimeError as error:
             raise cant_listen(host, port, "--grpc-port", "it may be in use") from error
 
+    def _handlers(self, service: ServiceDescriptor, **answers: Answerer) -> dict[str, Any]:
+        """On the wire these are unary calls. As streams, they reach us before their message is
+        read, so that we choose when to read it, and whether to.
+        """
+        return {
+            name: grpc.stream_unary_rpc_method_handler(
+                partial(
+                    self._handle,
+                    name,
+                    GetMessageClass(service.methods_by_name[name].input_type),
+                    answer,
+                )
+            )
+            for name, answer in answers.items()
+        }
+
     async def _handle(
         self, method: str, kind: type[Message], answer: Answerer, _: object, context: Any
     ) -> bytes:
         headers = dict(context.invocation_metadata())
         call = self._ledger.begin(
-            method, headers.get(wire.REQUEST_ID, ""), context.time_remaining()
+            "grpc", method, headers.get(wire.REQUEST_ID, ""), context.time_remaining()
         )
-        trailer = (wire.REQUEST_ID, call.id)
         try:
-            if not self._accepting:
-                raise UnavailableError("the server is stopping")
-            self._credentials.authorise(headers.get(wire.AUTHORIZATION, ""))
-            announced = headers.get(wire.REQUEST_BYTES, "")
-            reply = await answer(await self._receive(kind, call, announced, context), call)
-            context.set_trailing_metadata((trailer,))
+            self._gate.admit(headers.get(wire.AUTHORIZATION, ""))
+            stated = headers.get(wire.REQUEST_BYTES, "")
+            size = int(stated[:18]) if stated.isdecimal() else 0
+            reply = await answer(
+                _parsed(kind, await self._gate.receive(call, size, context.read)), call
+            )
+            context.set_trailing_metadata(((wire.REQUEST_ID, call.id),))
             body = reply if isinstance(reply, bytes) else reply.SerializeToString()
         except BaseException as error:
             self._ledger.end(call, error)
@@ -122,25 +149,15 @@ class GrpcTransport:
             return body
         # Out here, so that gRPC doesn't keep the error, and through it the request.
         with suppress(grpc.aio.InternalError):  # the client has gone; gRPC would print a traceback
-            await context.abort(code, message, (trailer, *hint))
+            await context.abort(code, message, ((wire.REQUEST_ID, call.id), *hint))
         raise asyncio.CancelledError
 
-    async def _receive(self, kind: type[Message], call: Call, announced: str, context: Any) -> Any:
-        limit = self._settings.max_request_mb
-        size = int(announced[:18]) if announced.isdecimal() else 0
-        if size > limit * MB:
-            raise LimitError(
-                f"the request is {size / MB:.1f} MiB, over the limit of {limit}; send fewer or "
-                "smaller inputs, or raise the server's --max-request-mb"
-            )
-        body = await (self._large_intake if size > MB else self._intake).receive(context.read)
-        if not isinstance(body, bytes):  # gRPC has already said so, if it was too large
-            raise LimitError(f"got no request; expected one of at most {limit} MiB")
-        call.size = len(body)
-        try:
-            return kind.FromString(body)
-        except DecodeError:
-            raise InvalidInputError(f"got bytes that are not a {kind.__name__}") from None
+
+def _parsed(kind: type[Message], body: bytes) -> Message:
+    try:
+        return kind.FromString(body)
+    except DecodeError:
+        raise InvalidInputError(f"got bytes that are not a {kind.__name__}") from None
 
 
 class _Health(health.aio.HealthServicer):

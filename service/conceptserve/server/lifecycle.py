@@ -17,12 +17,17 @@ from conceptserve.server.catalog import Catalog
 from conceptserve.server.core import Core
 from conceptserve.server.credentials import Credentials, warn_if_open
 from conceptserve.server.directory import find_models
+from conceptserve.server.gate import Gate
 from conceptserve.server.gauges import StateCollector
 from conceptserve.server.grpc_transport import GrpcTransport
 from conceptserve.server.health import Health
+from conceptserve.server.http.api import Api
+from conceptserve.server.http.explorer import Explorer
+from conceptserve.server.http.transport import HttpTransport
 from conceptserve.server.logs import logging_to_stderr
 from conceptserve.server.metrics import Metrics
 from conceptserve.server.monitoring import MonitoringServer
+from conceptserve.server.oip.service import InferenceService
 from conceptserve.server.ports import Addresses
 from conceptserve.server.settings import Settings
 
@@ -78,9 +83,18 @@ async def running(
         stack.callback(ledger.flush)
         if reporter:
             await catalog.load()
-        transport = GrpcTransport(Core(catalog, metrics, decisions), settings, credentials, ledger)
+        core, gate = Core(catalog, metrics, decisions), Gate(settings, credentials)
+        inference = InferenceService(core, catalog, health)
+        transport = GrpcTransport(core, inference, settings, gate, ledger)
         await transport.start()
         stack.push_async_callback(transport.stop)
+        http_url = ""
+        if settings.http:
+            routes = [*Api(core).routes, *Explorer(catalog).routes]
+            http = HttpTransport(routes, settings, gate, ledger)
+            await http.start()
+            stack.push_async_callback(http.stop)
+            http_url = http.url
         in_background(health.watch(transport.set_ready))
         in_background(_follow(credentials))
 
@@ -89,8 +103,8 @@ async def running(
         in_background(catalog.watch())
         health.serving = True
         await transport.set_ready(True)
-        stack.push_async_callback(_drain, transport, ledger, health, settings.drain_seconds)
-        yield Addresses(transport.address, monitoring.url)
+        stack.push_async_callback(_drain, transport, gate, ledger, health, settings.drain_seconds)
+        yield Addresses(transport.address, monitoring.url, http_url)
 
 
 def serve_in_this_process(settings: Settings, reporter: Reporter | None = None) -> None:
@@ -125,11 +139,13 @@ async def _until_signalled(settings: Settings, metrics: Metrics, reporter: Repor
     log.log(level, "stopped")
 
 
-async def _drain(transport: GrpcTransport, ledger: Ledger, health: Health, seconds: float) -> None:
+async def _drain(
+    transport: GrpcTransport, gate: Gate, ledger: Ledger, health: Health, seconds: float
+) -> None:
     health.serving = False
     await transport.set_ready(False)
     await asyncio.sleep(seconds)  # for load balancers to notice
-    transport.stop_accepting()
+    gate.close()
     # A lost device fails its calls by itself, but a stalled run would hold them for ever.
     while ledger.active and not health.stall():
         await asyncio.sleep(0.01)

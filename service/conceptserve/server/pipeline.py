@@ -125,7 +125,7 @@ class Pipeline:
         inputs, digests, since = await loop.run_in_executor(self._decoders, decode)
         sound = [one for one in inputs if isinstance(one, Decoded)]
         packs = len(sound) == len(inputs) >= _FEWEST_PACKED and not self._hashes
-        replies = await self._replies(Job(order, sound, since, packs)) if sound else []
+        replies = await self._replies(Job(order, sound, since, first or 0, packs)) if sound else []
         if isinstance(replies, Packed):
             return replies
         answered = iter(replies)
@@ -141,7 +141,10 @@ class Pipeline:
         if isinstance(result, ConceptServeError) or len(job.inputs) == 1:
             return [result] * len(job.inputs)
         # A crash, which may be one input's doing.
-        singly = (Job(job.order, [one], job.waiting_since) for one in job.inputs)
+        singly = (
+            Job(job.order, [one], job.waiting_since, index)
+            for index, one in enumerate(job.inputs, job.first)
+        )
         results = await asyncio.gather(*map(self.batcher.submit, singly))
         return [one[0] if isinstance(one, list) else cast(Exception, one) for one in results]
 

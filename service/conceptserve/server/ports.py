@@ -1,24 +1,41 @@
 """Where a server listens."""
 
+import ipaddress
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 
 from conceptserve.errors import ConceptServeError
+from conceptserve.server.settings import Settings
 
 
 @dataclass(frozen=True)
 class Addresses:
     grpc: str
     metrics: str
+    http: str = ""
 
     def announcement(self) -> str:
-        return f"ready: gRPC at {self.grpc}, metrics at {self.metrics}/metrics"
+        text = f"ready: gRPC at {self.grpc}, metrics at {self.metrics}/metrics"
+        return f"{text}, JSON and the explorer at {self.http}/" if self.http else text
+
+
+@lru_cache(64)
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
 
 
 def address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def http_url(settings: Settings, port: int) -> str:
+    return f"{'https' if settings.tls_cert else 'http'}://{address(settings.host, port)}"
 
 
 def bound(host: str, port: int, flag: str, shared: bool) -> socket.socket:

@@ -21,18 +21,23 @@ from conceptserve.server.recent import RecentActivations
 log = logging.getLogger(__name__)
 
 
+Tensors = dict[int, Outputs]  # of each run of a call's inputs, by its first index
+
+
 class Order(NamedTuple):
     """What a call's inputs share. One Predictor does all of its work, whatever is swapped in."""
 
     call: Call
     predictor: Predictor
     question: Question
+    tensors: Tensors | None = None  # where the graph's outputs go, if they are wanted
 
 
 class Job(NamedTuple):
     order: Order
     inputs: list[Decoded]  # no more than its predictor's batch
     waiting_since: float  # moved on by the time spent decoding
+    first: int = 0  # its place among the call's inputs
     packs: bool = False  # whether its replies may come serialised
 
 
@@ -137,8 +142,10 @@ def _explain(
     results: list[list[int] | Packed] = []
     by_question: defaultdict[Question, list[int]] = defaultdict(list)
     end = 0
-    for (call, _, question), own, _, packs in jobs:
+    for (call, _, question, tensors), own, _, first, packs in jobs:
         rows, end = list(range(end, end + len(own))), end + len(own)
+        if tensors is not None:
+            tensors[first] = predictor.rows_of(outputs, rows)
         packed = packs and predictor.explainer.packed(part(rows), own, question, call.id)
         results.append(packed or rows)
         if not packed:

@@ -21,6 +21,9 @@ class Settings:
 
     directory: Path
     host: str = "127.0.0.1"
+    http: bool = True
+    http_port: int = 0
+    allowed_hosts: str = ""
     grpc_port: int = 0
     metrics_port: int = 0
     device: DeviceChoice = "auto"

@@ -17,7 +17,7 @@ from conceptserve.server.ports import Addresses
 @contextmanager
 def spawned(directory: Path, *flags: str) -> Iterator[Addresses]:
     command = [sys.executable, "-P", "-m", "conceptserve", "serve", str(directory), *flags]
-    command += ["--grpc-port", "0", "--metrics-port", "0"]
+    command += ["--http-port", "0", "--grpc-port", "0", "--metrics-port", "0"]
     # The variables are for a real server, whose decision log must not get these calls.
     environment = {k: v for k, v in os.environ.items() if not k.startswith("CONCEPTSERVE_")}
     with tempfile.TemporaryDirectory() as folder:
@@ -36,5 +36,5 @@ def spawned(directory: Path, *flags: str) -> Iterator[Addresses]:
 
 
 def announced(log: str) -> Addresses | None:
-    found = re.search(r"ready: gRPC at (\S+), metrics at (\S+)/metrics", log)
-    return Addresses(*found.groups()) if found else None
+    found = re.search(r"ready: gRPC at (\S+), metrics at (\S+)/metrics(?:, .*? at (\S+)/)?", log)
+    return Addresses(*found.groups("")) if found else None

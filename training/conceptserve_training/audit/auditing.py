@@ -12,6 +12,7 @@ import numpy as np
 
 from conceptserve.bundle.manifest import LOGITS, NOVELTY
 from conceptserve.bundle.reading import Bundle, open_bundle
+from conceptserve.bundle.versions import card_path
 from conceptserve.errors import InvalidInputError
 from conceptserve.inputs.tables import NO_HINTS, Hints
 from conceptserve_training import progress
@@ -114,7 +115,7 @@ def _card_path(bundle: Bundle, out: Path | None) -> Path:
         if out.suffix.lower() == ".json":
             page = out.with_suffix(".html")
     elif folder.name == str(bundle.version) and os.access(folder.parent, os.W_OK):
-        page = Path(os.path.relpath(folder.parent)) / f"card-{bundle.version}.html"
+        page = Path(os.path.relpath(card_path(folder)))
     else:
         page = Path(own_name)
     if page.resolve().is_relative_to(folder):

@@ -19,7 +19,7 @@ from conceptserve.server.credentials import Credentials, warn_if_open
 from conceptserve.server.directory import find_models
 from conceptserve.server.logs import logging_to_stderr
 from conceptserve.server.monitoring import MonitoringServer
-from conceptserve.server.ports import Addresses, address, reserved
+from conceptserve.server.ports import Addresses, address, http_url, reserved
 from conceptserve.server.settings import Settings
 from conceptserve.server.workers.handle import Worker
 from conceptserve.server.workers.reports import pooled
@@ -45,7 +45,13 @@ def supervise(settings: Settings) -> None:
         Credentials(settings)
         warn_if_open(settings)
         grpc_port = stack.enter_context(reserved(settings.host, settings.grpc_port, "--grpc-port"))
-        crew = Crew(replace(settings, grpc_port=grpc_port))
+        http_port, url = 0, ""
+        if settings.http:
+            http_port = stack.enter_context(
+                reserved(settings.host, settings.http_port, "--http-port")
+            )
+            url = http_url(settings, http_port)
+        crew = Crew(replace(settings, grpc_port=grpc_port, http_port=http_port))
         registry = CollectorRegistry()
         registry.register(crew)
         monitoring = MonitoringServer(registry, crew, settings.host, settings.metrics_port)
@@ -60,7 +66,7 @@ def supervise(settings: Settings) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, on_signal)
         stack.callback(crew.kill)
-        crew.run(Addresses(address(settings.host, grpc_port), monitoring.url))
+        crew.run(Addresses(address(settings.host, grpc_port), monitoring.url, url))
 
 
 class Crew(Collector):

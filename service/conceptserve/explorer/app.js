@@ -1,0 +1,110 @@
+// The page's frame: which model and view the address names, and the token if the server wants one.
+
+import { answerPanel } from "./answer.js";
+import { listModels, openModel, send, session } from "./api.js";
+import { conceptBrowser } from "./concepts.js";
+import { fill, h, note, options } from "./dom.js";
+import { inputPanel } from "./inputs.js";
+
+const $ = (selector) => document.querySelector(selector);
+const link = (model, view) => `#${new URLSearchParams({ model, ...(view && { view }) })}`;
+let names; // of the models
+let current; // the open model, with the views that have been built
+let turn = 0;
+
+async function navigate() {
+  const [mine, address] = [++turn, new URLSearchParams(location.hash.slice(1))];
+  try {
+    names ??= (await listModels()).map((model) => model.name);
+    const name = names.includes(address.get("model")) ? address.get("model") : names[0];
+    const opened = current?.model.name === name ? current : { model: await openModel(name) };
+    if (mine !== turn) return;
+    current = opened;
+    show(address.get("view") === "concepts" ? "concepts" : "try");
+  } catch (error) {
+    if (error.status === 401) askForToken();
+    else complain(error.message);
+    if (error.status === 503) setTimeout(navigate, 1000); // it is still loading its models
+  }
+}
+
+function show(view) {
+  const { model } = current;
+  complain("");
+  document.title = `${model.name} · conceptserve`;
+  $(".picker").hidden = $("nav").hidden = false;
+  if (!$("#model").length) fill($("#model"), options(names));
+  $("#model").value = model.name;
+  for (const one of ["try", "concepts"]) {
+    $(`#to-${one}`).href = link(model.name, one === "concepts" && one);
+    $(`#to-${one}`).ariaCurrent = one === view ? "page" : null;
+  }
+  Object.assign($("#to-card"), { hidden: !model.card, href: model.card || "" });
+  $("#facts").textContent = facts(model);
+  current[view] ??= view === "try" ? trial(model) : conceptBrowser(model);
+  fill($("#view"), current[view]);
+}
+
+function trial(model) {
+  const answer = answerPanel(model);
+  const input = inputPanel(model, answer.explain);
+  if (model.samples.length) input.take(model.samples[0].input, false);
+  return h("div.trial", {}, input.element, answer.element);
+}
+
+function facts({ family, version, classes, concepts, metrics, card }) {
+  const split = ["test", "val"].find((name) => `${name}_accuracy` in metrics);
+  const data = split === "val" ? "validation" : split;
+  return [
+    `${family}, version ${version}`,
+    `${classes.length} classes`,
+    `${concepts.length} concepts`,
+    split && `${(100 * metrics[`${split}_accuracy`]).toFixed(1)}% right on ${data} data`,
+    !card && "no model card yet",
+  ].filter(Boolean).join(" · ");
+}
+
+function complain(message) {
+  Object.assign($("#problem"), { textContent: message, hidden: !message });
+}
+
+function askForToken() {
+  complain(session.token && "The server doesn’t know that token.");
+  const field = h("input", { type: "password", required: true, pattern: "\\s*[!-~]+\\s*", autocomplete: "off" });
+  const onsubmit = (event) => {
+    event.preventDefault();
+    sessionStorage.setItem("token", (session.token = field.value.trim()));
+    navigate();
+  };
+  fill(
+    $("#view"),
+    h(
+      "form.panel.token",
+      { onsubmit },
+      h("h2", {}, "This server needs a token"),
+      note("It is kept until you close this tab."),
+      h("label.control", {}, "Token", field),
+      h("button.main", {}, "Continue"),
+    ),
+  );
+  field.focus();
+}
+
+// A link can't carry a token, so the card is then fetched here and saved.
+async function saveCard(event) {
+  if (!session.token) return;
+  event.preventDefault();
+  const { card, name, version } = current.model;
+  try {
+    const bytes = await (await send(card)).arrayBuffer();
+    const href = URL.createObjectURL(new Blob([bytes], { type: "application/octet-stream" }));
+    h("a", { href, download: `${name}-card-${version}.html` }).click();
+  } catch (error) {
+    complain(error.message);
+  }
+}
+
+$("#model").onchange = () => (location.hash = link($("#model").value));
+$("#to-card").onclick = saveCard;
+addEventListener("hashchange", navigate);
+navigate();

@@ -1,0 +1,42 @@
+// Every concept of a model, a page at a time, with a search.
+
+import { button, fill, h, note } from "./dom.js";
+import { gallery } from "./exemplars.js";
+
+const PAGE = 24;
+
+export function conceptBrowser(model) {
+  const [list, count] = [h("div", { tabIndex: -1 }), h("p.note", { role: "status" })];
+  const search = h("input", { type: "search", oninput: () => show(PAGE) });
+  const cards = new Map();
+
+  function card({ id, name, group, disabled }) {
+    if (!cards.has(id)) {
+      const aside = !name.startsWith(group) && h("span.value", {}, group);
+      const title = h("h3", {}, name, " ", aside, disabled && h("span.tag", {}, "switched off"));
+      cards.set(id, h("li.panel", {}, title, gallery(model, id)));
+    }
+    return cards.get(id);
+  }
+
+  function show(most) {
+    const wanted = search.value.trim().toLowerCase();
+    const found = model.concepts.filter((c) => `${c.name}\n${c.group}`.toLowerCase().includes(wanted));
+    count.textContent = `${found.length} of ${model.concepts.length} concepts`;
+    fill(
+      list,
+      h("ul.concepts", {}, found.slice(0, most).map(card)),
+      found.length > most && button("more", "More concepts", () => show(most + PAGE)),
+    );
+  }
+
+  show(PAGE);
+  return h(
+    "div",
+    {},
+    h("h2", {}, "What the model looks for"),
+    note("Examples show where a concept is strongest. They don’t prove that it means what it seems to."),
+    h("div.heading", {}, h("label.control", {}, "Search", search), count),
+    list,
+  );
+}

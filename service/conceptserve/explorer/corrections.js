@@ -1,0 +1,86 @@
+// Controls that set a concept, and what the server suggests changing.
+
+import { button, h, note, options, percent, plain, section } from "./dom.js";
+import { columnField, valueOf } from "./inputs.js";
+
+// `correct` takes a list of { intervention, text }, and replaces any of the same names.
+const byValue = (conceptName, value) => ({ intervention: { conceptName, value }, text: String(value) });
+
+// In the most human terms that the model has: a named concept, a column, or an activation.
+export function termControl(model, term, reply, correct) {
+  const concept = model.concepts[term.conceptId];
+  const named = model.namedConcepts.find((one) => one.conceptIds.includes(concept.id));
+  if (named) return h("label.control", {}, `Set ${named.name} to`, choice(named, "term", reply, correct));
+  if (concept.column !== null) return cellControl(model.columns[concept.column], term, correct);
+  return model.takesActivations && concept.seen && slider(concept, term, correct);
+}
+
+function choice(named, place, reply, correct) {
+  const likeliest = reply.suggestions.find((one) => one.conceptName === named.name)?.value;
+  const given = reply.corrections.get(named.name)?.intervention.value;
+  const select = h(
+    "select",
+    { "data-key": `${place} ${named.name}`, value: given ?? "" },
+    h("option", { value: "", disabled: true }, likeliest ? `${likeliest}?` : "choose"),
+    options(named.values),
+  );
+  select.onchange = () => correct([byValue(named.name, select.value)]);
+  return select;
+}
+
+function cellControl(column, term, correct) {
+  const field = Object.assign(columnField(column), { value: term.value });
+  field.dataset.key = `cell ${column.name}`;
+  const onsubmit = (event) => {
+    event.preventDefault();
+    if (valueOf(field) !== null) correct([byValue(column.name, valueOf(field))]);
+  };
+  const apply = h("button", { "data-key": `apply ${column.name}` }, "Apply");
+  return h("form.control", { onsubmit }, h("label", {}, `Set ${column.name} to `, field), apply);
+}
+
+function slider(concept, term, correct) {
+  const [min, max] = [Math.min(concept.seen[0], term.activation), Math.max(concept.seen[1], term.activation)];
+  const range = h("input", { type: "range", min, max, step: "any", value: term.activation });
+  const reading = () => plain(concept.offset + concept.gain * range.valueAsNumber);
+  const shown = h("output", {}, reading());
+  range.dataset.key = `slider ${concept.id}`;
+  range.oninput = () => (shown.value = reading());
+  range.onchange = () => {
+    const intervention = { conceptName: concept.name, activation: range.valueAsNumber };
+    correct([{ intervention, text: `${concept.measure} ${reading()}` }]);
+  };
+  return h("label.control", {}, `Set its ${concept.measure}`, range, shown);
+}
+
+export function namedConcepts(model, reply, correct) {
+  const [first] = reply.suggestions;
+  const rows = model.namedConcepts.map((named) => {
+    const doubted = named.name === first?.conceptName && first.expectedChange >= 0.005;
+    const right = named.accuracy !== undefined && `right ${Math.round(100 * named.accuracy)}% of the time`;
+    const name = h("span", {}, named.name, doubted && h("span.tag", {}, "check first"));
+    return h("label", {}, name, choice(named, "named", reply, correct), h("span.value", {}, right));
+  });
+  return (
+    rows.length > 0 &&
+    section(
+      "What the model sees",
+      note("A question mark is the model’s own reading. Correct any that is wrong."),
+      h("div.fields.named", {}, rows),
+    )
+  );
+}
+
+export function counterfactual({ found, label, probability, changes }, correct) {
+  const title = "What would change the answer";
+  if (!found) return section(title, note("The search found no small set of changes. One may still exist."));
+  const apply = () => correct(changes.map(({ intervention, after }) => ({ intervention, text: after })));
+  const line = ({ intervention, before, after }) =>
+    h("li", {}, h("b", {}, intervention.conceptName), `: from ${before} to ${after}`);
+  return section(
+    title,
+    h("p", {}, "It would be ", h("b", {}, label), ` (${percent(probability)}) with:`),
+    h("ul.changes", {}, changes.map(line)),
+    button("counterfactual", changes.length > 1 ? "Apply these changes" : "Apply this change", apply),
+  );
+}

@@ -1,0 +1,45 @@
+// Building the page. Strings only ever become text nodes, so no name in a user's data is markup.
+
+export function h(tagAndClasses, properties = {}, ...children) {
+  const [tag, ...classes] = tagAndClasses.split(".");
+  const element = document.createElement(tag);
+  if (classes.length) element.className = classes.join(" ");
+  fill(element, ...children); // first, since a select takes a value only once it has options
+  for (const [name, value] of Object.entries(properties)) {
+    if (name === "style") Object.assign(element.style, value);
+    else if (/^(aria-|data-|role$)/.test(name)) element.setAttribute(name, value);
+    else element[name] = value;
+  }
+  return element;
+}
+
+// Replaces the children. Focus moves to the new element with the same data-key.
+export function fill(element, ...children) {
+  const focused = element.contains(document.activeElement) && document.activeElement.dataset.key;
+  element.replaceChildren(...children.flat(Infinity).filter(Boolean));
+  if (!focused) return;
+  const twin = [...element.querySelectorAll("[data-key]")].find((e) => e.dataset.key === focused);
+  (twin ?? element).focus({ preventScroll: true });
+}
+
+export const button = (key, text, onclick, classes = "") =>
+  h(`button${classes}`, { type: "button", "data-key": key, onclick }, text);
+
+export const options = (values) => values.map((value) => h("option", { value }, value));
+
+export const section = (title, ...children) => h("section", {}, h("h3", {}, title), children);
+
+export const note = (...text) => h("p.note", {}, text);
+
+export function signed(amount) {
+  const text = Math.abs(amount).toFixed(2);
+  return Number(text) ? (amount < 0 ? "−" : "+") + text : text;
+}
+
+export const plain = (amount) => signed(amount).replace("+", "");
+
+// Never rounds to certainty.
+export function percent(share) {
+  if (share >= 0.9995) return ">99.9%";
+  return share < 0.0005 ? "<0.1%" : `${(100 * share).toFixed(1)}%`;
+}

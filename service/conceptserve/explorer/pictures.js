@@ -1,0 +1,74 @@
+// Pictures on canvases: whole or close up, with a patch marked or a similarity map lit.
+
+import { h } from "./dom.js";
+
+const SIDE = 400; // canvas pixels, enough for a dense screen
+const decoded = new WeakMap();
+
+// The picture in an input or an exemplar. Null for a format that only the server reads.
+export function picture(holder) {
+  if (!decoded.has(holder)) {
+    const bytes = holder.file ?? Uint8Array.from(atob(holder.image), (c) => c.charCodeAt(0));
+    decoded.set(holder, createImageBitmap(new Blob([bytes])).catch(() => null));
+  }
+  return decoded.get(holder);
+}
+
+// `box` and `map` are in the picture's own pixels. `close` zooms in on the box.
+export function view(holder, description, { box, map, close } = {}) {
+  const canvas = h("canvas", { width: SIDE, height: SIDE, role: "img", "aria-label": description });
+  picture(holder).then((image) => {
+    if (image) draw(canvas, image, box, map, close);
+    else canvas.replaceWith(h("span.unshown", {}, "This browser can’t show the file"));
+  });
+  return canvas;
+}
+
+export const figure = (canvas, caption) => h("figure", {}, canvas, h("figcaption", {}, caption));
+
+function draw(canvas, image, box, map, close) {
+  const whole = { x: 0, y: 0, width: image.width, height: image.height };
+  const region = close && box ? around(box, whole) : whole;
+  const zoom = SIDE / Math.max(region.width, region.height);
+  canvas.width = Math.max(1, region.width * zoom);
+  canvas.height = Math.max(1, region.height * zoom);
+  const pen = canvas.getContext("2d");
+  pen.fillStyle = "white"; // as the model sees transparency
+  pen.fillRect(0, 0, SIDE, SIDE);
+  pen.scale(zoom, zoom);
+  pen.translate(-region.x, -region.y);
+  pen.imageSmoothingEnabled = zoom < 5; // a tiny image's pixels are all that there is to see
+  pen.imageSmoothingQuality = "high";
+  pen.drawImage(image, 0, 0);
+  pen.imageSmoothingEnabled = true;
+  if (map) pen.drawImage(veil(map), 0, 0, whole.width, whole.height);
+  for (const [colour, width] of box ? [["#000", 10], ["#ffd400", 5]] : []) {
+    pen.strokeStyle = colour;
+    pen.lineWidth = width / zoom;
+    pen.strokeRect(box.x, box.y, box.width, box.height);
+  }
+  canvas.dataset.drawn = "";
+}
+
+// A square with enough of the surroundings to recognise the part.
+function around(box, whole) {
+  const side = Math.min(1.6 * Math.max(box.width, box.height), whole.width, whole.height);
+  const start = (from, size, end) => Math.min(Math.max(from + (size - side) / 2, 0), end - side);
+  const [x, y] = [start(box.x, box.width, whole.width), start(box.y, box.height, whole.height)];
+  return { x, y, width: side, height: side };
+}
+
+// Dark blue up to the median similarity, and from there to a thin amber at the best.
+function veil({ width, height, values }) {
+  const sorted = [...values].sort((a, b) => a - b);
+  const [middle, best] = [sorted[sorted.length >> 1], sorted.at(-1)];
+  const [cold, warm] = [[11, 29, 58, 175], [255, 176, 0, 110]];
+  const cells = new ImageData(width, height);
+  values.forEach((value, index) => {
+    const warmth = Math.max(0, (value - middle) / (best - middle || 1));
+    cells.data.set(cold.map((c, i) => c + warmth * (warm[i] - c)), 4 * index);
+  });
+  const canvas = h("canvas", { width, height });
+  canvas.getContext("2d").putImageData(cells, 0, 0);
+  return canvas;
+}

@@ -1,0 +1,1 @@
+"""Results as HTML, plots and DataFrames. matplotlib and pandas are imported on first use."""

@@ -1,0 +1,42 @@
+"""Keeping other sites' pages from using the server through a visitor's browser."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+
+from conceptserve.errors import ForbiddenError, quoted
+from conceptserve.server.ports import is_loopback
+from conceptserve.server.settings import Settings
+
+
+class Origins:
+    def __init__(self, settings: Settings) -> None:
+        names = (name.strip().lower() for name in settings.allowed_hosts.split(","))
+        self._allowed = frozenset(_name_in(name) for name in names if name)
+        self._checks_hosts = bool(self._allowed) or is_loopback(settings.host)
+
+    def check(self, headers: Mapping[str, str], opens_the_page: bool) -> None:
+        """Programs send neither Origin nor Sec-Fetch-Site, and pages can't forge them."""
+        host = headers.get("Host", "").lower()
+        # A page may point its own name at this machine, and is then its own origin.
+        name = _name_in(host)
+        if self._checks_hosts and name not in self._allowed and not is_loopback(name):
+            raise ForbiddenError(
+                f"got the Host {quoted(host)}; expected localhost, a loopback address, or a name "
+                "in the server's --allowed-hosts"
+            )
+        site, origin = headers.get("Sec-Fetch-Site"), headers.get("Origin")
+        if site:
+            is_own = site in ("same-origin", "none") or opens_the_page  # a link may lead here
+        else:
+            is_own = origin is None or origin.lower().partition("://")[2] == host
+        if not is_own:
+            raise ForbiddenError(
+                "got a request from another site's page; expected one from the explorer, or from "
+                "a program"
+            )
+
+
+@lru_cache(64)
+def _name_in(host: str) -> str:
+    name, colon, port = host.rpartition(":")
+    return (name if colon and port.isdecimal() else host).removeprefix("[").removesuffix("]")

@@ -1,0 +1,92 @@
+"""The protocol's tensors as NumPy arrays, and back."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from conceptserve.errors import InvalidInputError, listed, quoted
+
+# Each datatype's layout as raw bytes, and the field that holds it otherwise.
+_DATATYPES = {
+    "BOOL": ("?", "bool_contents"),
+    **{f"INT{8 * size}": (f"<i{size}", "int_contents") for size in (1, 2, 4)},
+    **{f"UINT{8 * size}": (f"<u{size}", "uint_contents") for size in (1, 2, 4)},
+    "INT64": ("<i8", "int64_contents"),
+    "UINT64": ("<u8", "uint64_contents"),
+    "FP16": ("<f2", "fp32_contents"),
+    "FP32": ("<f4", "fp32_contents"),
+    "FP64": ("<f8", "fp64_contents"),
+    "BYTES": ("O", "bytes_contents"),
+}
+
+
+def read_inputs(request: Any) -> dict[str, np.ndarray]:
+    """By name. BYTES become an array of objects."""
+    raws = request.raw_input_contents
+    if raws and len(raws) != len(request.inputs):
+        raise InvalidInputError(
+            f"raw_input_contents: got {len(raws)} for {len(request.inputs)} inputs; expected one "
+            "for each, or none"
+        )
+    arrays = {}
+    for index, tensor in enumerate(request.inputs):
+        try:
+            if tensor.name in arrays:
+                raise InvalidInputError("got it a second time; expected each input once")
+            arrays[tensor.name] = _array(tensor, raws[index] if raws else None)
+        except InvalidInputError as error:
+            raise InvalidInputError(f"the input {quoted(tensor.name)}: {error}") from None
+    return arrays
+
+
+def add_output(response: Any, name: str, datatype: str, values: object) -> None:
+    """As raw contents, the only form in which tritonclient reads numbers."""
+    array = np.asarray(values, _DATATYPES[datatype][0])
+    response.outputs.add(name=name, datatype=datatype, shape=array.shape)
+    if datatype == "BYTES":
+        texts = (text.encode() for text in array.flat)
+        response.raw_output_contents.append(b"".join(_length(text) + text for text in texts))
+    else:
+        response.raw_output_contents.append(array.tobytes())
+
+
+def _array(tensor: Any, raw: bytes | None) -> np.ndarray:
+    if tensor.datatype not in _DATATYPES:
+        expected = listed(_DATATYPES, limit=len(_DATATYPES))
+        raise InvalidInputError(f"got the datatype {quoted(tensor.datatype)}; expected {expected}")
+    (layout, field), shape = _DATATYPES[tensor.datatype], tuple(tensor.shape[:6])
+    if len(shape) > 5 or min(shape, default=1) < 1:
+        raise InvalidInputError(f"got the shape {list(shape)}; expected a few sizes of 1 or more")
+    count = math.prod(shape)
+    try:
+        if raw is None:
+            array = np.array(getattr(tensor.contents, field)[:], layout)
+        elif layout == "O":
+            array = np.array(list(_elements(raw, count)), layout)
+        else:
+            array = np.frombuffer(raw, layout)
+    except (ValueError, OverflowError):
+        raise InvalidInputError(f"got contents that are not {tensor.datatype} values") from None
+    if array.size != count:
+        raise InvalidInputError(
+            f"got {array.size} values; expected {count}, for the shape {list(shape)}"
+        )
+    return array.reshape(shape)
+
+
+def _elements(raw: bytes, most: int) -> Iterator[bytes]:
+    end = 0
+    for _ in range(min(most, 2**16) + 1):  # one too many shows that the shape is wrong
+        if end == len(raw):
+            return
+        start = end + 4
+        end = start + int.from_bytes(raw[end:start], "little")
+        if end > len(raw):
+            raise ValueError("an element runs past the end")
+        yield raw[start:end]
+
+
+def _length(data: bytes) -> bytes:
+    return len(data).to_bytes(4, "little")

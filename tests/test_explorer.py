@@ -1,0 +1,184 @@
+"""The explorer page, in headless Chromium."""
+
+import json
+import shutil
+from urllib.parse import urlsplit
+
+import pytest
+from PIL import Image
+from playwright.sync_api import expect, sync_playwright
+
+from conceptserve.inputs.images import encode_image
+from conceptserve.server.http.explorer import page_files
+from servers import edit_manifest, fetch, serving
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("chrome")
+QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update"]
+HOSTILE = '<img src=x onerror="document.title=1">'
+
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not CHROMIUM:
+        pytest.skip("no Chromium is on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a model's page. Any script error, broken policy or other host fails the test."""
+    context, faults = browser.new_context(), []
+
+    def open_page(server, model, width=1200):
+        def note_request(request):
+            if urlsplit(request.url.removeprefix("blob:")).netloc != urlsplit(server.http).netloc:
+                faults.append(request.url)
+
+        page = context.new_page()
+        page.set_viewport_size({"width": width, "height": 800})
+        page.on("pageerror", faults.append)
+        page.on("console", lambda line: "status of 4" in line.text or faults.append(line.text))
+        page.on("request", note_request)
+        page.goto(f"{server.http}/#model={model}")
+        return page
+
+    yield open_page
+    context.close()
+    assert faults == []
+
+
+def amounts(page):
+    texts = page.locator(".step .amount").all_inner_texts()
+    return [float(text.replace("−", "-")) for text in texts]
+
+
+def test_every_family_shows_a_sum_that_adds_up_and_fits_a_phone(visit, server, client, name):
+    page = visit(server, name, width=340)
+    page.locator("button.step").first.click()
+    expect(page.locator(".details .gallery > *").first).to_be_visible()
+    *steps, total = amounts(page)
+    assert sum(steps) == pytest.approx(total, abs=0.005 * (len(steps) + 1))
+    assert page.evaluate("document.documentElement.scrollWidth") <= 340
+
+    page.get_by_role("link", name="Concepts").click()
+    concepts = client.get_model(name).concepts
+    expect(page.locator(".concepts > li")).to_have_count(min(len(concepts), 24))
+    page.get_by_label("Search").fill(concepts[-1].name.upper())
+    expect(page.locator(".concepts h3").last).to_contain_text(concepts[-1].name)
+    assert page.evaluate("document.documentElement.scrollWidth") <= 340
+
+
+def test_a_form_is_explained_compared_and_flipped_by_keyboard(visit, server, client, penguin_rows):
+    page, row = visit(server, "table"), penguin_rows[-1] | {"sex": None}
+    label = page.locator(".verdict .label")
+    expect(label).to_be_visible()
+    for column in client.get_model("table").columns:
+        field = page.locator(".input").get_by_label(column.name)
+        (field.select_option if column.categories else field.fill)(row[column.name] or "")
+    page.keyboard.press("Enter")
+    expected = client.predict("table", row, counterfactual=True)
+    expect(page.locator(".total .amount")).to_have_text(f"{expected.explanation.logit:+.2f}")
+    expect(page.locator(".warnings")).to_contain_text("'sex' is missing")
+
+    page.get_by_label("Compare with").select_option("Gentoo")
+    margin = client.predict("table", row, against="Gentoo").explanation.logit
+    expect(page.locator(".total .amount")).to_have_text(f"{margin:+.2f}")
+    page.get_by_label("Compare with").select_option("")
+    expect(page.get_by_role("heading", name=f"Why {expected.label}", exact=True)).to_be_visible()
+
+    page.locator("button.step").first.press("Enter")
+    expect(page.locator("button.step").first).to_be_focused()  # though it was drawn anew
+    page.get_by_role("button", name="Apply th").press("Enter")
+    expect(label).to_have_text(expected.counterfactual.label)
+    expect(page.locator(".corrected b")).to_have_text(expected.label)
+    page.get_by_role("button", name="Undo all").press("Enter")
+    expect(label).to_have_text(expected.label)
+
+    page.locator(".input").get_by_label("body_mass_g").fill("90000")
+    page.keyboard.press("Enter")
+    expect(page.locator(".unfamiliar")).to_be_visible()
+
+
+def test_a_photo_gets_its_patches_and_a_bad_file_its_reason(visit, server, client, digit_files):
+    page = visit(server, "cosine")
+    expect(page.locator(".verdict")).to_be_visible()
+    photo = encode_image(Image.open(digit_files[-1]).resize((300, 200)))
+    chooser = page.locator("input[type=file]")
+    chooser.set_input_files({"name": "3.png", "mimeType": "image/png", "buffer": photo})
+    terms = client.predict("cosine", photo, top_k=6).explanation.terms
+    expect(page.locator("h4 .amount").first).to_have_text(f"{terms[0].contribution:+.2f}")
+    expect(page.locator(".match canvas[data-drawn]")).to_have_count(4 * len(terms))
+    box, zoom = terms[0].box, 400 / 300
+    colour = page.locator(".match canvas").first.evaluate(
+        "(canvas, [x, y]) => [...canvas.getContext('2d').getImageData(x, y, 1, 1).data]",
+        [(box.x + box.width / 2) * zoom, box.y * zoom + 1],
+    )
+    assert colour == [255, 212, 0, 255]  # the mark, on the box's top edge
+
+    chooser.set_input_files({"name": "notes.txt", "mimeType": "text/plain", "buffer": b"notes"})
+    expect(page.locator(".answer [role=alert]")).to_contain_text("expected a JPEG")
+    expect(page.locator(".verdict")).to_have_count(0)
+
+
+def test_correcting_named_concepts_changes_the_label(visit, server):
+    page = visit(server, "cbm")
+    named = page.locator(".named")
+    for loop, stroke, digit in (("yes", "round", "0"), ("no", "straight", "1")):
+        named.get_by_label("loop").select_option(loop)
+        named.get_by_label("stroke").select_option(stroke)
+        expect(page.get_by_label(f"Undo stroke: {stroke}")).to_be_visible()
+        expect(page.locator(".verdict .label")).to_have_text(digit)
+
+
+def test_a_tree_reads_as_its_rule(visit, server):
+    names = visit(server, "tree").locator("button.step .name")
+    expect(names.first).to_contain_text("if ")
+    assert all(text.startswith("and ") for text in names.all_inner_texts()[1:])
+
+
+def test_names_from_the_data_stay_text(visit, bundle_copy):
+    bundle = bundle_copy("table")
+    manifest = json.loads((bundle / "manifest.json").read_text())
+    concepts = [one | {"name": HOSTILE + one["name"]} for one in manifest["concepts"]]
+    edit_manifest(
+        bundle, classes=[HOSTILE + name for name in manifest["classes"]], concepts=concepts
+    )
+    with serving(bundle) as server:
+        page = visit(server, "table")
+        expect(page.locator(".verdict .label")).to_contain_text(HOSTILE)
+        page.locator("button.step").first.click()
+        expect(page.locator(".details table")).to_be_visible()
+        assert page.locator("main img").count() == 0
+
+
+def test_a_token_is_asked_for_and_the_card_opens_with_or_without_one(visit, directory, tmp_path):
+    (directory / "fashion/card-1.html").write_text("<h1>The card</h1>")
+    (tmp_path / "tokens").write_text(token := "0123456789abcdef")
+    with serving(directory) as server:
+        page = visit(server, "fashion")
+        with page.context.expect_page() as opened:
+            page.get_by_role("link", name="Model card").click()
+        expect(opened.value.locator("h1")).to_have_text("The card")
+        policy = fetch(server, "/explorer/models/fashion/card").headers["Content-Security-Policy"]
+        assert "sandbox" in policy
+        (directory / "penguins/card-1.html").symlink_to(tmp_path / "tokens")
+        assert fetch(server, "/explorer/models/penguins/card").status == 404
+    with serving(directory, token_file=tmp_path / "tokens") as server:
+        page = visit(server, "fashion")
+        page.get_by_label("Token").fill("wrong")
+        page.keyboard.press("Enter")
+        expect(page.locator("#problem")).to_contain_text("know that token")
+        page.get_by_label("Token").fill(token)
+        page.keyboard.press("Enter")
+        with page.expect_download() as saved:
+            page.get_by_role("link", name="Model card").click()
+        assert saved.value.path().read_text() == "<h1>The card</h1>"
+
+
+def test_the_page_is_light_and_under_a_strict_policy(server):
+    assert sum(len(body) for body, _ in page_files().values()) < 200_000
+    policy = fetch(server, "/").headers["Content-Security-Policy"]
+    assert ("default-src 'none'" in policy, "unsafe" in policy) == (True, False)
