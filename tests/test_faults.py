@@ -207,10 +207,10 @@ def test_stopping_finishes_accepted_calls_and_doesnt_wait_for_watchers(
             monkeypatch.setattr(Predictor, "compute", slow)
             client = clients.enter_context(Client(server.grpc))
             pool.submit(watch, clients.enter_context(grpc.insecure_channel(server.grpc)))
-            answer = pool.submit(client.predict, "table", penguin_rows[0])
+            answer = pool.submit(client.predict_batch, "table", penguin_rows[:1])
             assert computing.wait(60)
             assert watching.wait(60)
-        assert answer.result().label == "Adelie"
+        assert answer.result()[0].label == "Adelie"
 
 
 def test_calls_are_still_taken_while_draining_and_refused_after(

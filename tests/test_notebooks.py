@@ -46,7 +46,7 @@ def test_a_dataframe_goes_in_and_comes_back_under_its_own_index(client, models, 
 def test_one_row_is_a_series_or_a_dataframe(client, frame, penguin_rows):
     expected = client.predict("table", penguin_rows[0])
     assert client.predict("table", frame.iloc[0]) == client.predict("table", frame[:1]) == expected
-    with pytest.raises(InvalidInputError, match="6 rows; expected one. predict_batch"):
+    with pytest.raises(InvalidInputError, match=r"6 rows; expected one\. predict_batch"):
         client.predict("table", frame)
     with pytest.raises(InvalidInputError, match="'year' twice"):
         client.predict_batch("table", frame.rename(columns={"sex": "year"}))

@@ -86,10 +86,10 @@ def test_a_deadline_that_an_idle_server_would_miss_is_not_worth_a_retry(
     directory, garment, monkeypatch
 ):
     pretend_each_input_takes(monkeypatch, 10)
-    with crowd(directory) as (_, client, _):
+    with crowd(directory) as (server, client, _), Client(server.grpc, timeout=9) as hasty:
         client.predict("fashion", garment)
-        with pytest.raises(LimitError, match=r"7 of this model's inputs take at least 70 s"):
-            client.predict_batch("fashion", [garment] * 7)
+        with pytest.raises(LimitError, match=r"1 of this model's inputs take at least 10 s"):
+            hasty.predict("fashion", garment)
 
 
 def test_the_client_comes_back_when_it_is_told_to(directory, garment, monkeypatch):

@@ -247,12 +247,12 @@ def test_the_client_refuses_what_it_cant_send(client, penguin_rows):
         client.get_concept("table", 99)
     with pytest.raises(InvalidInputError, match="expected a list of inputs"):
         client.predict_batch("table", penguin_rows[0])
-    with pytest.raises(InvalidInputError, match="flat list of numbers"):
+    with pytest.raises(InvalidInputError, match="one row of numbers"):
         client.predict("table", np.zeros((2, 7)))
     with pytest.raises(InvalidInputError, match="options: got"):
         client.predict("table", penguin_rows[0], top_k=-1)
-    with pytest.raises(InvalidInputError, match="inputs: got 4097"):
-        client.predict_batch("table", [[0]] * 4097)
+    with pytest.raises(InvalidInputError, match="flat list of numbers"):
+        client.predict("table", [[0, 1]])
 
 
 def test_health_and_reflection(server):

@@ -148,7 +148,7 @@ class Predictor:
     def _replay(self) -> float:
         """Returns the least time that an input took."""
         manifest, stored, fastest = self.bundle.manifest, self.bundle.replay(), math.inf
-        self.replayed = inputs = stored[manifest.input.tensor_name]
+        inputs = stored[manifest.input.tensor_name]
         shapes = {LOGITS: [len(manifest.classes)], ACTIVATIONS: [len(manifest.concepts)]}
         if manifest.novelty_threshold:
             shapes[NOVELTY] = []
@@ -170,6 +170,8 @@ class Predictor:
             for reply in self.explain(outputs, batch, question):
                 if isinstance(reply, Exception):
                     raise reply
+        # For samples, the most typical first.
+        self.replayed = inputs[stored[NOVELTY].argsort()] if NOVELTY in shapes else inputs
         return fastest
 
 

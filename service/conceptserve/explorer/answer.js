@@ -54,7 +54,7 @@ export function answerPanel(model) {
       termControl(model, term, reply, correct),
       gallery(model, term.conceptId, term.nearestExemplar),
     ];
-    const pictured = model.image && !patches.length && explanation.terms.slice(0, 3);
+    const pictured = model.image && !patches.length ? explanation.terms.slice(0, 3) : [];
     fill(
       body,
       problem,
@@ -68,14 +68,14 @@ export function answerPanel(model) {
         h(
           "div.heading",
           {},
-          note(`These add up to the model’s own score, within ${explanation.tolerance.toExponential(0)}.`),
+          note("These are the model’s own terms, and they add up to its score."),
           explanation.remainder !== 0 && button("more", "More terms", () => ask({ topK: topK + 10 })),
         ),
       ),
       patches.length > 0 && section("This looks like that", looksLike(model, reply.input, patches)),
       namedConcepts(model, reply, correct),
-      pictured.length > 0 && section("Examples of the largest terms", pictured.map((term) => examples(model, term))),
       counterfactual(reply.counterfactual, correct),
+      pictured.length > 0 && section("Examples of the largest terms", pictured.map((term) => examples(model, term))),
     );
   }
 
@@ -98,7 +98,7 @@ const request = (model, { input, topK, against, corrections }) => ({
 });
 
 function verdict({ label, probability, classes, unfamiliar, warnings }) {
-  const rivals = classes.slice(1, 4).map((c) => h("li", {}, c.label, " ", h("span.value", {}, percent(c.probability))));
+  const rivals = classes.slice(1, 4).map((c) => h("li", {}, c.label, " ", h("span.value", {}, `(${percent(c.probability)})`)));
   return [
     unfamiliar &&
       h(

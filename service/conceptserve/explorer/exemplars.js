@@ -20,8 +20,10 @@ export function gallery(model, id, nearest) {
     if (!exemplars.length) return note(NONE);
     if (exemplars[0].row) return rowTable(model, id, exemplars);
     return exemplars.map((one, index) => {
-      const caption = (one.synthetic ? "synthetic" : one.label) + (index === nearest ? ", nearest" : "");
-      return figure(view(one, `An example: ${caption}`, { box: one.box }), caption);
+      const label = one.synthetic ? "synthetic" : one.label;
+      const caption = [label !== model.concepts[id].group && label, index === nearest && "nearest"];
+      const canvas = view(one, `An example: ${label}`, { box: one.box, close: true });
+      return figure(canvas, caption.filter(Boolean).join(", "));
     });
   });
 }

@@ -41,8 +41,13 @@ function draw(canvas, image, box, map, close) {
   pen.imageSmoothingQuality = "high";
   pen.drawImage(image, 0, 0);
   pen.imageSmoothingEnabled = true;
-  if (map) pen.drawImage(veil(map), 0, 0, whole.width, whole.height);
-  for (const [colour, width] of box ? [["#000", 10], ["#ffd400", 5]] : []) {
+  if (map) {
+    pen.globalCompositeOperation = "saturation"; // to grey, so that all colour is the map's
+    pen.fillRect(0, 0, whole.width, whole.height);
+    pen.globalCompositeOperation = "source-over";
+    pen.drawImage(veil(map), 0, 0, whole.width, whole.height);
+  }
+  for (const [colour, width] of box ? [["#000", 11], ["#ffd400", 7]] : []) {
     pen.strokeStyle = colour;
     pen.lineWidth = width / zoom;
     pen.strokeRect(box.x, box.y, box.width, box.height);
@@ -58,11 +63,11 @@ function around(box, whole) {
   return { x, y, width: side, height: side };
 }
 
-// Dark blue up to the median similarity, and from there to a thin amber at the best.
+// Dark blue up to the median similarity, and from there to amber at the best.
 function veil({ width, height, values }) {
   const sorted = [...values].sort((a, b) => a - b);
   const [middle, best] = [sorted[sorted.length >> 1], sorted.at(-1)];
-  const [cold, warm] = [[11, 29, 58, 175], [255, 176, 0, 110]];
+  const [cold, warm] = [[11, 39, 88, 165], [255, 176, 0, 165]];
   const cells = new ImageData(width, height);
   values.forEach((value, index) => {
     const warmth = Math.max(0, (value - middle) / (best - middle || 1));

@@ -10,7 +10,7 @@ export function waterfall(explanation, { open, toggle, details }) {
     ...terms.map((term, rank) => ({
       term,
       name: isRule ? `${rank ? "and" : "if"} ${term.conceptName}` : term.conceptName,
-      value: term.value,
+      value: isRule ? `(it is ${term.value})` : !term.conceptName.endsWith(`=${term.value}`) && term.value,
       amount: term.contribution,
     })),
   ];
@@ -27,7 +27,7 @@ export function waterfall(explanation, { open, toggle, details }) {
   const row = ({ term, name, value, amount, from, to, kind }) => {
     const place = { left: share(Math.min(from, to) - low), width: share(Math.abs(amount)) };
     const cells = [
-      h("span.name", {}, name, " ", h("span.value", {}, value), term?.overridden && h("span.tag", {}, "set")),
+      h("span.name", {}, h("span", {}, name), " ", h("span.value", {}, value), term?.overridden && h("span.tag", {}, "set")),
       h(
         "span.track",
         { "aria-hidden": true },

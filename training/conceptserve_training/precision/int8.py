@@ -4,9 +4,12 @@ Every scale is fixed at export. One taken from the batch would let an input's an
 others that it happened to travel with.
 """
 
+import io
 import logging
+import math
 import tempfile
 from collections.abc import Iterator
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +17,12 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 from onnx.numpy_helper import from_array, to_array
-from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
+from onnxruntime.quantization import (
+    CalibrationDataReader,
+    CalibrationMethod,
+    QuantType,
+    quantize_static,
+)
 
 _LEVELS = 127
 
@@ -41,11 +49,16 @@ def to_int8(model: onnx.ModelProto, samples: np.ndarray) -> onnx.ModelProto:
     else:
         for tensor in (weights[node.input[1]] for node in convolutions):
             tensor.CopyFrom(from_array(round_keeping_sums(to_array(tensor)), tensor.name))
-        options = {"op_types_to_quantize": ["Conv", "Add", "Relu", "MaxPool"]}
+        options = {
+            "op_types_to_quantize": ["Conv", "Add", "Relu", "MaxPool"],
+            # Clipping one value in 100,000 leaves the rest finer steps. A few images at a time.
+            "calibrate_method": CalibrationMethod.Percentile,
+            "extra_options": {"CalibStridedMinMax": math.gcd(len(samples), 8)},
+        }
 
-    logging.disable(logging.WARNING)  # it gives advice through the root logger
+    logging.disable(logging.WARNING)  # it gives advice through the root logger, and prints
     try:
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
             source, target = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
             onnx.save(model, source)
             quantize_static(
@@ -116,7 +129,14 @@ def _feeds(model: onnx.ModelProto, samples: np.ndarray) -> Iterator[dict[str, np
 
 class _Samples(CalibrationDataReader):  # type: ignore[misc]
     def __init__(self, model: onnx.ModelProto, samples: np.ndarray) -> None:
-        self._feeds = _feeds(model, samples)
+        self._model, self._samples = model, samples
+        self.set_range(0, len(samples))
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def set_range(self, start_index: int, end_index: int) -> None:
+        self._feeds = _feeds(self._model, self._samples[start_index:end_index])
 
     def get_next(self) -> dict[str, np.ndarray] | None:
         return next(self._feeds, None)
