@@ -16,10 +16,12 @@ from benchmarks.speed.servers import session
 from conceptserve.bundle.manifest import ImageSpec
 from conceptserve.bundle.reading import open_bundle
 from conceptserve.explain.questions import Question
+from conceptserve.explain.terms import softmax
 from conceptserve.inputs.decoding import Decoded
 from conceptserve.inputs.images import decode_image
 from conceptserve.predictor import Predictor
 from conceptserve.runtime.cores import usable_cores
+from conceptserve.v1 import prediction_pb2 as pb
 
 _SPEC = ImageSpec(height=224, width=224, channels=3)
 
@@ -44,21 +46,24 @@ def large_jpeg(files: list[bytes]) -> None:
 
 
 def explanation(files: list[bytes]) -> None:
-    """On one core, from pixels to the reply's bytes. Random weights cost what real ones do."""
+    """On one core, from the file to the reply's bytes. Random weights cost what real ones do."""
     with tempfile.TemporaryDirectory() as folder:
         bundle, plain = _wide_models(Path(folder))
         predictor = Predictor(open_bundle(bundle), "cpu", threads=1)
     runtime, question = session(plain, 1), Question(top_k=5, maps=True)
-    inputs = cycle([Decoded(*decode_image(file, _SPEC))] for file in files)
+    ours, theirs = cycle(files), cycle(files)
 
     def explain() -> None:
-        batch = next(inputs)
+        batch = [Decoded(*decode_image(next(ours), _SPEC))]
         (reply,) = predictor.explain(predictor.compute_for(batch, [question]), batch, question)
         assert len(reply.explanation.terms) == 5
         reply.SerializeToString()
 
     def label() -> None:
-        runtime.run(None, {"image": next(inputs)[0].tensor[None]})[0].argmax()
+        (logits,) = runtime.run(None, {"image": decode_image(next(theirs), _SPEC)[0][None]})[0]
+        chances = softmax(logits)
+        reply = pb.PredictResponse(label=str(chances.argmax()), probability=chances.max())
+        reply.SerializeToString()
 
     print("ResNet-18 with 2,000 prototypes and 200 classes, beside one with a linear head")
     ways = {"explained": _timed(explain), "label only": _timed(label)}

@@ -67,8 +67,6 @@ class Predictor:
         # What is the same for every input is read once, here, and never copied again.
         constant = [BIAS, RELEVANCES] if manifest.fixed_relevances else [BIAS]
         self._varying = [name for name in (LOGITS, ACTIVATIONS, RELEVANCES) if name not in constant]
-        if manifest.patch_grid:
-            self._varying.append(PEAK_PATCHES)
         if manifest.has_exemplar_distances:
             self._varying.append(EXEMPLAR_DISTANCES)
         if manifest.novelty_threshold:
@@ -102,14 +100,19 @@ class Predictor:
     def compute(
         self, tensors: Sequence[np.ndarray] | np.ndarray, maps: bool = False, brief: bool = False
     ) -> Outputs:
-        """Runs up to `max_batch` inputs. Similarity maps are large, so they come on request.
+        """Runs up to `max_batch` inputs. Similarity maps are large, so they are kept on request.
 
         `brief` takes, of the maps and relevances, only what the graph's top terms need.
         """
         names = self._brief if brief else self._varying
-        if maps:
-            names = [*names, TOP_SIMILARITIES if brief else PATCH_SIMILARITIES]
-        return self._session.run(np.array(tensors), names) | self.constants
+        batch = tensors[0][None] if len(tensors) == 1 else np.array(tensors)
+        if not self.bundle.manifest.patch_grid:
+            return self._session.run(batch, names) | self.constants
+        name = TOP_SIMILARITIES if brief else PATCH_SIMILARITIES
+        outputs = self._session.run(batch, [*names, name])
+        found = outputs[name] if maps else outputs.pop(name)
+        outputs[PEAK_PATCHES] = found.reshape(*found.shape[:2], -1).argmax(2)
+        return outputs | self.constants
 
     def compute_for(self, inputs: Sequence[Decoded], questions: Collection[Question]) -> Outputs:
         """Copies no more from the device than these questions need."""

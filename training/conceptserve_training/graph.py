@@ -32,10 +32,8 @@ class ServedGraph(nn.Module):
             manifest.BIAS: evidence.bias,
             manifest.NOVELTY: self.novelty(raw, evidence),
         }
-        if (maps := evidence.patch_similarities) is not None:
-            outputs[manifest.PATCH_SIMILARITIES] = maps
-            # With this, boxes don't need the maps copied from a GPU.
-            outputs[manifest.PEAK_PATCHES] = maps.flatten(2).argmax(2)
+        if evidence.patch_similarities is not None:
+            outputs[manifest.PATCH_SIMILARITIES] = evidence.patch_similarities
         if evidence.embedding is not None:
             outputs[manifest.EMBEDDING] = evidence.embedding
         if evidence.exemplar_distances is not None:

@@ -7,7 +7,7 @@ A hidden patch takes the lowest value of each map.
 import numpy as np
 import onnx
 
-from conceptserve.bundle.manifest import ACTIVATIONS, PATCH_SIMILARITIES, PEAK_PATCHES
+from conceptserve.bundle.manifest import ACTIVATIONS, PATCH_SIMILARITIES
 from conceptserve_training.grafting import graft
 
 
@@ -26,7 +26,6 @@ def hiding_patches(model: onnx.ModelProto, off: np.ndarray) -> onnx.ModelProto:
         "is_on": ~off[:, None, None],
         "concepts": np.array([1]),
         "grid": np.array([2, 3]),
-        "flat": np.array([0, 0, -1]),
     }
     steps = f"""
         $off_maps = Gather<axis = 1>($former_{PATCH_SIMILARITIES}, $off)
@@ -37,7 +36,5 @@ def hiding_patches(model: onnx.ModelProto, off: np.ndarray) -> onnx.ModelProto:
         $hidden = And($claimed, $is_on)
         $lowest = ReduceMin($former_{PATCH_SIMILARITIES}, $grid)
         {PATCH_SIMILARITIES} = Where($hidden, $lowest, $former_{PATCH_SIMILARITIES})
-        {ACTIVATIONS} = ReduceMax<keepdims = 0>({PATCH_SIMILARITIES}, $grid)
-        $cells = Reshape({PATCH_SIMILARITIES}, $flat)
-        {PEAK_PATCHES} = ArgMax<axis = 2, keepdims = 0>($cells)"""
+        {ACTIVATIONS} = ReduceMax<keepdims = 0>({PATCH_SIMILARITIES}, $grid)"""
     return graft(model, steps, constants)

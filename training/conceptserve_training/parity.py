@@ -9,7 +9,6 @@ from conceptserve.bundle.manifest import (
     BIAS,
     LOGITS,
     PATCH_SIMILARITIES,
-    PEAK_PATCHES,
     RELEVANCES,
 )
 from conceptserve.errors import BundleError
@@ -36,6 +35,9 @@ def check_parity(graph: ServedGraph, session: Session, inputs: np.ndarray) -> fl
             actual = session.run(batch, list(expected))
             gaps = {name: _compare(name, expected, actual, len(batch)) for name in expected}
             _check_sums(actual)
+            if PATCH_SIMILARITIES in actual:  # or a box would not be where the term comes from
+                peaks = {ACTIVATIONS: actual[PATCH_SIMILARITIES].max((2, 3))}
+                _compare(ACTIVATIONS, expected, peaks, len(batch))
             worst = max(worst, gaps[LOGITS])
             start += len(batch)
             bar.advance(len(batch))
@@ -47,10 +49,6 @@ def _compare(name: str, expected: Outputs, actual: Outputs, batch_size: int) -> 
     ours, theirs = expected[name], actual[name]
     if ours.shape != theirs.shape:
         raise _refusal(f"{name} has the shape {theirs.shape} in ONNX and {ours.shape} in PyTorch")
-    if name == PEAK_PATCHES:
-        # Ties may break either way, so compare what each peak points at with the activation.
-        maps = expected[PATCH_SIMILARITIES].reshape(*ours.shape, -1)
-        ours, theirs = expected[ACTIVATIONS], np.take_along_axis(maps, theirs[..., None], 2)[..., 0]
     gap = float(np.abs(ours - theirs).max())
     if not gap <= TOLERANCE * max(1.0, float(np.abs(ours).max())):
         raise _refusal(

@@ -44,7 +44,8 @@ if __name__ == "__main__":
     packages = Path(sysconfig.get_path("purelib"))
     home, version = packages / "pytriton/tritonserver", sysconfig.get_python_version()
     stub = home / "python_backend_stubs" / version / "triton_python_backend_stub"
-    shutil.copy(stub, home / "backends/python")  # where the server looks for it
+    if not (expected := home / "backends/python" / stub.name).exists():
+        shutil.copy(stub, expected)
     libraries = [
         sysconfig.get_config_var("LIBDIR"),
         packages / "nvidia_pytriton.libs",

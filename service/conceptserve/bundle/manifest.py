@@ -20,7 +20,6 @@ ACTIVATIONS: Final = "concept_activations"  # N × concepts
 RELEVANCES: Final = "relevances"  # (N or 1) × classes × concepts
 BIAS: Final = "bias"  # classes
 PATCH_SIMILARITIES: Final = "patch_similarities"  # N × concepts × h × w
-PEAK_PATCHES: Final = "peak_patches"  # N × concepts, an index into h × w
 EMBEDDING: Final = "embedding"  # N × depth
 EXEMPLAR_DISTANCES: Final = "exemplar_distances"  # N × concepts × exemplars
 NOVELTY: Final = "novelty"  # N
@@ -28,6 +27,7 @@ NOVELTY: Final = "novelty"  # N
 TOP_CONCEPTS: Final = "top_concepts"  # N × top terms, by absolute contribution
 TOP_RELEVANCES: Final = "top_relevances"  # N × concepts, unless they are fixed
 TOP_SIMILARITIES: Final = "top_similarities"  # N × top terms × h × w
+PEAK_PATCHES: Final = "peak_patches"  # made on the host: each map's best cell, row by row
 BATCH_AXIS: Final = "batch"
 
 # Largest contribution first, or the conditions that the input met, in the order of their ids.

@@ -240,25 +240,24 @@ class Explainer:
         maps: bool,
     ) -> None:
         """Adds where in the image, or beside which exemplar, each concept was found."""
-        manifest = self._manifest
+        manifest, is_brief = self._manifest, TOP_CONCEPTS in outputs
+        similarities = TOP_SIMILARITIES if is_brief else PATCH_SIMILARITIES
         for rank, term in enumerate(explanation.terms):
             if term.overridden:
                 continue
             index = term.concept_id
+            place = rank if is_brief else index
             if manifest.has_exemplar_distances and (shown := manifest.concepts[index].exemplars):
                 distances = outputs[EXEMPLAR_DISTANCES][row, index, : len(shown)]
                 term.nearest_exemplar = int(distances.argmin())
             if grid := manifest.patch_grid:
-                peak, box = int(outputs[PEAK_PATCHES][row, index]), term.box
+                peak, box = int(outputs[PEAK_PATCHES][row, place]), term.box
                 box.x, box.y, box.width, box.height = grid.box(peak, decoded.image_size)
             if grid and maps:
                 heat = term.similarity_map
                 heat.height, heat.width = grid.rows, grid.columns
                 heat.extent.width, heat.extent.height = decoded.image_size
-                if TOP_SIMILARITIES in outputs:
-                    heat.values.extend(outputs[TOP_SIMILARITIES][row, rank].ravel().tolist())
-                else:
-                    heat.values.extend(outputs[PATCH_SIMILARITIES][row, index].ravel().tolist())
+                heat.values.extend(outputs[similarities][row, place].ravel().tolist())
 
     def _advise(
         self,

@@ -2,12 +2,14 @@
 
 import io
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageCms
 
 _USUAL_GAMMA = (0.43, 0.48)  # around 1/2.2, which files state when they mean sRGB
+_MOST_REMEMBERED = 2**20  # bytes of a profile
 
 
 def as_shown(image: Image.Image, png_depth: int = 8) -> Image.Image:
@@ -43,9 +45,10 @@ def _in_srgb(image: Image.Image, info: dict[Any, Any]) -> Image.Image:
     if profile := info.get("icc_profile"):
         with suppress(ImageCms.PyCMSError):  # viewers ignore a broken profile too
             source = Image.linear_gradient("L") if image.mode == "L" else image
-            srgb = ImageCms.createProfile("sRGB")
-            shown = ImageCms.profileToProfile(source, io.BytesIO(profile), srgb, outputMode="RGB")
-            assert shown is not None
+            build = _remembered_transform if len(profile) < _MOST_REMEMBERED else _transform
+            if not (transform := build(profile, image.mode)):
+                return image
+            shown = transform.apply(source)
             if image.mode == "L":  # which stays grey
                 return image.point(np.asarray(shown)[:, 0, 1].tolist())
             return shown
@@ -55,3 +58,17 @@ def _in_srgb(image: Image.Image, info: dict[Any, Any]) -> Image.Image:
         levels = np.where(light > 0.0031308, 1.055 * light ** (1 / 2.4) - 0.055, 12.92 * light)
         return image.point(np.rint(255 * levels).astype(int).tolist() * len(image.getbands()))
     return image.convert("RGB") if image.mode == "CMYK" else image
+
+
+def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """None if it would change nothing, as for most photos, whose profile is sRGB's own."""
+    srgb = ImageCms.createProfile("sRGB")
+    transform = ImageCms.buildTransform(io.BytesIO(profile), srgb, mode, "RGB")
+    if mode != "RGB":
+        return transform
+    colours = np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8)
+    return transform if (colours != transform.apply(Image.fromarray(colours))).any() else None
+
+
+# Building one takes longer than decoding a photo, and cameras have few profiles between them.
+_remembered_transform = lru_cache(16)(_transform)

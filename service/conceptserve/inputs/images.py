@@ -49,7 +49,9 @@ def decode_pixels(data: bytes, shape: tuple[int, int, int], spec: ImageSpec) -> 
 
 def fit_image(image: Image.Image, spec: ImageSpec) -> np.ndarray:
     resized = image.resize((spec.width, spec.height), Image.Resampling.BICUBIC)
-    return np.asarray(resized.convert("L" if spec.channels == 1 else "RGB")).reshape(spec.shape)
+    mode = "L" if spec.channels == 1 else "RGB"
+    converted = resized if resized.mode == mode else resized.convert(mode)
+    return np.asarray(converted).reshape(spec.shape)
 
 
 def image_from_pixels(pixels: np.ndarray) -> Image.Image:

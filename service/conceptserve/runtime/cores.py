@@ -1,16 +1,29 @@
-"""How many cores this process may really use."""
+"""How many cores this process may really use, and what they can do."""
 
 import math
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
+
+import numpy as np
 
 
 def usable_cores() -> int:
     """The affinity mask, cut down to a container's CPU quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min([cores or 1, *map(math.ceil, cpu_quotas(Path("/")))])
+
+
+@cache
+def has_vnni() -> bool:
+    """Whether an x86 processor has its int8 instructions. NumPy knows only of AVX-512's."""
+    with suppress(OSError):
+        return bool(re.search(r"\bavx(512)?_vnni\b", Path("/proc/cpuinfo").read_text()))
+    found: list[str] = np.show_config("dicts")["SIMD Extensions"].get("found", [])
+    return "AVX512_ICL" in found
 
 
 def cpu_quotas(root: Path) -> Iterator[float]:

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
+from time import monotonic
 from typing import Protocol
 
 import numpy as np
@@ -13,11 +14,12 @@ import onnxruntime as ort
 
 from conceptserve.bundle.manifest import BATCH_AXIS, BIAS, InputSpec
 from conceptserve.errors import DeviceError
-from conceptserve.runtime.cores import usable_cores
+from conceptserve.runtime.cores import has_vnni, usable_cores
 from conceptserve.runtime.devices import Device
 
 Outputs = dict[str, np.ndarray]
 
+_CROWD_SECONDS = 0.1
 _CUDA = "CUDAExecutionProvider"
 _CUDA_OPTIONS = {
     "use_tf32": "0",  # TF32 keeps 10 bits of each factor, so the terms would not add up
@@ -79,17 +81,21 @@ class SharedCpuSession:
         self._wide = CpuSession(model, spec, max_batch, threads)
         self._narrow = CpuSession(model, spec, max_batch, 1)
         self._running = 0
+        self._crowded_until = 0.0
         self._lock = threading.Lock()
 
     def run(self, batch: np.ndarray, names: Sequence[str]) -> Outputs:
         with self._lock:
-            session = self._narrow if self._running else self._wide
+            is_alone = not self._running and monotonic() > self._crowded_until
+            session = self._wide if is_alone else self._narrow
             self._running += 1
         try:
             return session.run(batch, names)
         finally:
             with self._lock:
                 self._running -= 1
+                if self._running:  # a moment between a crowd's runs is not solitude
+                    self._crowded_until = monotonic() + _CROWD_SECONDS
 
 
 class PaddedSession:
@@ -175,6 +181,7 @@ def session_options(threads: int) -> ort.SessionOptions:
     options.log_severity_level = 4  # its errors also come as exceptions, and its lines aren't JSON
     # Spin between the operators of one run, but not after it: decoding needs those cores.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    # On an x86 processor without VNNI, the fastest int8 products overflow.
-    options.add_session_config_entry("session.x64quantprecision", "1")
+    # Without VNNI, x86's fastest int8 products overflow. The exact ones take three times as long.
+    if not has_vnni():
+        options.add_session_config_entry("session.x64quantprecision", "1")
     return options

@@ -131,7 +131,8 @@ class ProtoPNet(Family):
             activations=maps.amax(2),
             relevances=self.head[None],
             bias=self.bias,
-            patch_similarities=maps.unflatten(2, self.backbone.grid),
+            # In this order, the graph copies them once.
+            patch_similarities=maps.mT.unflatten(1, self.backbone.grid).permute(0, 3, 1, 2),
             features=torch.cat([summary, patches.mean(1)], dim=1),
         )
 
