@@ -34,11 +34,12 @@ ENV PATH=/opt/conceptserve/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin
     CONCEPTSERVE_DEVICE=${DEVICE} \
     CONCEPTSERVE_DIRECTORY=/models \
     CONCEPTSERVE_HOST=0.0.0.0 \
+    CONCEPTSERVE_HTTP_PORT=8000 \
     CONCEPTSERVE_GRPC_PORT=8001 \
     CONCEPTSERVE_METRICS_PORT=8002
 # A number, since Kubernetes can't verify runAsNonRoot from a name.
 USER 65532:65532
-EXPOSE 8001 8002
+EXPOSE 8000 8001 8002
 HEALTHCHECK --interval=10s --timeout=5s --start-period=2m CMD ["python3", "-I", "-S", "-c", \
     "import os, urllib.request as http; \
     get = http.build_opener(http.ProxyHandler({})).open; \

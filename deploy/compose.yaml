@@ -14,7 +14,10 @@ services:
     build: ..
     read_only: true
     stop_grace_period: 60s # the default 10 s could cut off accepted calls
-    ports: ["127.0.0.1:8001:8001"]
+    ports: ["127.0.0.1:8000:8000", "127.0.0.1:8001:8001"]
+    environment:
+      # It listens on every address of its container, so it can't tell that it is on loopback.
+      CONCEPTSERVE_ALLOWED_HOSTS: conceptserve
     volumes: ["${MODELS:-../exported}:/models:ro"]
 
   prometheus:

@@ -9,8 +9,10 @@ import pytest
 import typer
 import yaml
 
+from conceptserve import BundleError, Client
 from conceptserve.cli.app import app
-from servers import serving
+from servers import serve_command, serving
+from test_open_inference import ROW, call, infer
 
 ROOT = Path(__file__).parents[1]
 DEPLOY = ROOT / "deploy"
@@ -72,3 +74,28 @@ def test_the_autoscaler_asks_for_the_metric_that_the_adapter_makes():
     autoscaler = yaml.safe_load((DEPLOY / "kubernetes/base/autoscaler.yaml").read_text())
     names = [metric["pods"]["metric"]["name"] for metric in autoscaler["spec"]["metrics"]]
     assert names == [adapter_rule()["name"]["as"]]
+
+
+@pytest.mark.parametrize("mounted", ["penguins", "penguins/1"])
+def test_kserves_arguments_serve_a_model_under_the_services_name(mounted):
+    runtime, service = (
+        yaml.safe_load((DEPLOY / f"kserve/{name}.yaml").read_text())
+        for name in ("serving-runtime", "inference-service")
+    )
+    (container,), name = runtime["spec"]["containers"], service["metadata"]["name"]
+    assert service["spec"]["predictor"]["model"]["runtime"] == runtime["metadata"]["name"]
+    _, *arguments = (
+        argument.replace("{{.Name}}", name).replace("/mnt/models", str(ROOT / "exported" / mounted))
+        for argument in container["args"]
+    )
+    with serve_command(*arguments) as (_, server, _):
+        assert call(server, "ModelReady", name=name).ready
+        assert infer(server, name, ROW).model_name == name
+        assert server.http == ""
+
+
+def test_a_name_picks_one_model_of_several(directory):
+    with serving(directory, model_name="fashion") as server, Client(server.grpc) as client:
+        assert [model.name for model in client.list_models()] == ["fashion"]
+    with pytest.raises(BundleError, match=r"got 'fasion'; .* has 'fashion'"):
+        serving(directory, model_name="fasion").__enter__()

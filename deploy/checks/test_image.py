@@ -87,7 +87,7 @@ def test_the_cuda_image_wont_serve_without_a_gpu(container):
     if container.device == "cpu":
         pytest.skip("needs no GPU")
     flags = [f"--volume={ROOT}/exported:/models:ro", "--env=CONCEPTSERVE_HOST=127.0.0.1"]
-    done = container.run("conceptserve", "serve", "--grpc-port=0", "--metrics-port=0",
+    done = container.run("conceptserve", "serve", "--no-http", "--grpc-port=0", "--metrics-port=0",
                          flags=flags, check=False)  # fmt: skip
     assert done.returncode
     assert "can't use CUDA" in done.stderr
@@ -107,6 +107,7 @@ def test_it_serves_with_nowhere_to_write_and_exits_cleanly_on_sigterm(container,
         f"--volume={ROOT}/exported:/models:ro",
         "--env=CONCEPTSERVE_DEVICE=cpu",
         "--env=CONCEPTSERVE_HOST=127.0.0.1",  # the network is the host's
+        f"--env=CONCEPTSERVE_HTTP_PORT={free_port()}",
         f"--env=CONCEPTSERVE_GRPC_PORT={port}",
         f"--env=CONCEPTSERVE_METRICS_PORT={free_port()}",
     ]

@@ -49,7 +49,7 @@ def test_the_objects_refer_to_each_other(kubectl, pod_of):
     labels, (container,) = pod["metadata"]["labels"], pod["spec"]["containers"]
     ports = {port["name"]: port["containerPort"] for port in container["ports"]}
     assert spec("service")["selector"] == spec("pdb")["selector"]["matchLabels"] == labels
-    assert [ports[port["targetPort"]] for port in spec("service")["ports"]] == [8001]
+    assert [ports[port["targetPort"]] for port in spec("service")["ports"]] == [8000, 8001]
     for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
         assert ports[container[probe]["httpGet"]["port"]] == 8002
     target = spec("hpa")["scaleTargetRef"]
@@ -69,7 +69,7 @@ def test_the_pods_settings_give_a_server_that_wants_tls_and_a_token(pod_of, tmp_
     run("openssl", *request.split(), "-addext", "subjectAltName=IP:127.0.0.1", cwd=mounts["tls"])
     env = dict(os.environ)
     for variable in container["env"]:
-        value = variable.get("value", container["resources"]["limits"]["cpu"])
+        value = variable["value"]
         env[variable["name"]] = f"{tmp_path}{value}" if value.startswith("/") else value
 
     trust = grpc.ssl_channel_credentials((mounts["tls"] / "tls.crt").read_bytes())

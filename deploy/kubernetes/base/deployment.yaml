@@ -28,6 +28,7 @@ spec:
         - name: conceptserve
           image: conceptserve:cpu
           ports:
+            - { name: https, containerPort: 8000 }
             - { name: grpc, containerPort: 8001 }
             - { name: metrics, containerPort: 8002 }
           env:

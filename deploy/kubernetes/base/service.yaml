@@ -5,4 +5,5 @@ metadata:
   name: conceptserve
 spec:
   ports:
+    - { name: https, port: 8000, targetPort: https, appProtocol: https }
     - { name: grpc, port: 8001, targetPort: grpc, appProtocol: tls }

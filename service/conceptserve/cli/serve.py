@@ -18,6 +18,9 @@ def serve(
         Path,
         typer.Argument(envvar="CONCEPTSERVE_DIRECTORY", help="Models, one model, or one bundle."),
     ] = Path("exported"),
+    model_name: Annotated[
+        str, _setting("MODEL_NAME", "Serve this model alone, or a lone model under this name.")
+    ] = Settings.model_name,
     host: Annotated[str, _setting("HOST", "The address to listen on.")] = Settings.host,
     http: Annotated[
         bool, _setting("HTTP", "Whether to serve JSON and the explorer page.")

@@ -7,13 +7,13 @@ import os
 from pathlib import Path
 
 from conceptserve.bundle.versions import is_bundle, version_folders, version_number, version_of
-from conceptserve.errors import BundleError
+from conceptserve.errors import BundleError, listed, quoted
 
 Stamp = tuple[object, ...]
 
 
-def find_models(directory: Path) -> dict[str, Path]:
-    """Each model's folder, by its name.
+def find_models(directory: Path, only: str = "") -> dict[str, Path]:
+    """Each model's folder, by its name; or `only` the one of that name.
 
     `directory` may also be one model's folder or one bundle. The name is then "", and the
     manifest's is used.
@@ -29,7 +29,11 @@ def find_models(directory: Path) -> dict[str, Path]:
         # Beside numbered bundles, a staging copy or a `latest` link is not another model.
         strays = all(map(is_bundle, models.values())) and version_folders(directory)
         if models and not strays:
-            return models
+            if only and only not in models:
+                raise BundleError(
+                    f"--model-name: got {quoted(only)}; {directory} has {listed(models, only)}"
+                )
+            return {only: models[only]} if only else models
     if not find_versions(directory):
         raise BundleError(
             f"no models in {directory}: expected NAME/VERSION/manifest.json under it; "

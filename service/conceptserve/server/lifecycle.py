@@ -54,7 +54,7 @@ async def running(
     The ports are bound first, so that a clash shows at once and probes answer while models load.
     A worker binds last, since until then the others had better take the calls.
     """
-    find_models(settings.directory)
+    find_models(settings.directory, settings.model_name)
     metrics = metrics or Metrics()
     credentials = Credentials(settings)
     if not reporter:

@@ -29,7 +29,7 @@ class Repository:
         self._settings, self._device, self._metrics = settings, device, metrics
         self._models: dict[str, ModelVersions] = {}
         self._complaint = ""
-        self._update(find_models(settings.directory))
+        self._update(find_models(settings.directory, settings.model_name))
         if not self.shelves:
             raise BundleError("no model could be loaded; the reasons are above")
 
@@ -41,7 +41,7 @@ class Repository:
 
     def refresh(self) -> None:
         try:
-            self._update(find_models(self._settings.directory))
+            self._update(find_models(self._settings.directory, self._settings.model_name))
             self._complaint = ""
         except (BundleError, OSError) as error:  # more likely a lost volume than a wish for nothing
             if str(error) != self._complaint:

@@ -20,6 +20,7 @@ class Settings:
     """The flags of `conceptserve serve`, which describes each of them."""
 
     directory: Path
+    model_name: str = ""
     host: str = "127.0.0.1"
     http: bool = True
     http_port: int = 0

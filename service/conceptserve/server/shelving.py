@@ -56,7 +56,11 @@ class ModelVersions:
     def name(self) -> str:
         if self.shelf:
             return self.shelf.default.bundle.name
-        return self._folder_name or self._settings.directory.absolute().name
+        return (
+            self._folder_name
+            or self._settings.model_name
+            or self._settings.directory.absolute().name
+        )
 
     def rejections(self) -> list[Rejection]:
         return [
@@ -116,7 +120,7 @@ class ModelVersions:
             return held
         try:
             bundle = open_version(path)
-            name = self._folder_name or bundle.name
+            name = self._folder_name or self._settings.model_name or bundle.name
             bundle = replace(bundle, name=name, version=version)
             settings = self._settings
             is_image = bundle.manifest.input.kind == "image"

@@ -41,7 +41,7 @@ def supervise(settings: Settings) -> None:
         )
     with ExitStack() as stack:
         stack.enter_context(logging_to_stderr(settings, lambda: None))
-        find_models(settings.directory)
+        find_models(settings.directory, settings.model_name)
         Credentials(settings)
         warn_if_open(settings)
         grpc_port = stack.enter_context(reserved(settings.host, settings.grpc_port, "--grpc-port"))

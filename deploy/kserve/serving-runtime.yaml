@@ -1,0 +1,32 @@
+# Lets KServe run bundles, over the Open Inference Protocol's gRPC. See docs/deployment.md.
+apiVersion: serving.kserve.io/v1alpha1
+kind: ServingRuntime
+metadata:
+  name: conceptserve
+spec:
+  annotations:
+    prometheus.kserve.io/port: "8002"
+    prometheus.kserve.io/path: /metrics
+  supportedModelFormats:
+    - { name: conceptserve, version: "1", autoSelect: true }
+  protocolVersions: [grpc-v2, v2]
+  containers:
+    - name: kserve-container
+      image: conceptserve:cpu # the name that you pushed it under
+      # KServe routes to one port, so JSON and the explorer are left out.
+      args: [serve, /mnt/models, "--model-name={{.Name}}", --no-http, --drain-seconds=10]
+      ports:
+        - { name: h2c, containerPort: 8001, protocol: TCP }
+      # KServe's default only tries to connect, which succeeds while the model still loads.
+      readinessProbe:
+        grpc: { port: 8001 }
+        periodSeconds: 5
+      resources:
+        requests: { cpu: "2", memory: 2Gi }
+        limits: { cpu: "2", memory: 2Gi }
+      securityContext:
+        runAsNonRoot: true
+        allowPrivilegeEscalation: false
+        readOnlyRootFilesystem: true
+        capabilities: { drop: [ALL] }
+        seccompProfile: { type: RuntimeDefault }
