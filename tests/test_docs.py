@@ -1,24 +1,96 @@
 """The manual says what the code does."""
 
 import inspect
+import json
+import os
 import re
+import shlex
 import shutil
+import subprocess
 import urllib.request
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from conceptserve import Client
 from conceptserve.cli.demo import demo_directory
 from conceptserve.cli.serve import serve
 from conceptserve_training.families import FAMILIES
-from servers import serving
+from servers import COMMAND, serve_command, serving
 
-DOCS = Path(__file__).parents[1] / "docs"
+README = Path(__file__).parents[1] / "README.md"
+DOCS = README.with_name("docs")
+
+
+def blocks(page, language):
+    return re.findall(f"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def shell(command, server=None, **options):
+    """Runs a line as it is written, but against a server on free ports."""
+    if server:
+        command = command.replace("127.0.0.1:8000", server.http.removeprefix("http://"))
+    path = os.pathsep.join([str(COMMAND.parent), os.environ["PATH"]])
+    environment = os.environ | {"PATH": path, "NO_PROXY": "*", "no_proxy": "*"}
+    done = subprocess.run(
+        command, shell=True, env=environment, capture_output=True, text=True, timeout=600, **options
+    )
+    assert done.returncode == 0, f"{command}\n{done.stderr}"
+    return done.stdout
+
+
+def test_the_readmes_commands_run(digit_folders, penguins_csv, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for digit, flower in enumerate(["daisy", "roses", "tulips"]):  # small, so nothing is downloaded
+        (tmp_path / "photos" / flower).mkdir(parents=True)
+        for file in sorted(digit_folders.glob(f"train/{digit}/*"))[:30]:
+            shutil.copy(file, tmp_path / "photos" / flower)
+    Image.open(file).save("tulip.jpg", quality=95)
+    Path("patients.csv").write_text(penguins_csv.read_text().replace("species", "diagnosis"))
+
+    printed, server = {}, None
+    with ExitStack() as stack:
+        for line in "".join(blocks(README, "sh")).splitlines():
+            program, *arguments = shlex.split(line, comments=True)
+            if program == "make":  # this test is a part of one, and test_cli runs the demo
+                shell(f"make --dry-run {arguments[0]}", cwd=README.parent)
+            elif arguments[0] == "serve":
+                _, server, _ = stack.enter_context(serve_command(*arguments[1:]))
+            else:
+                printed[program] = shell(line, server)
+        (example,) = blocks(README, "python")
+        exec(example.replace("127.0.0.1:8001", server.grpc), {})
+    assert json.loads(printed["curl"])["label"] == "tulips"
+    assert "Box(" in capsys.readouterr().out
+    assert len(Path("scores.csv").read_text().splitlines()) == 345
+    assert Path("exported/flowers/card-1.html").exists()
+
+
+def test_the_curl_examples_run(directory, garment, tmp_path):
+    (tmp_path / "shoe.png").write_bytes(garment)
+    lines = "".join(blocks(DOCS / "protocols.md", "sh")).splitlines()
+    with serving(directory) as server:
+        replies = [shell(line, server, cwd=tmp_path) for line in lines if line.startswith("curl")]
+    assert [json.loads(reply)["model"] for reply in replies] == ["fashion", "penguins"]
+
+
+def test_every_link_leads_somewhere():
+    broken = []
+    for page in (README, *DOCS.rglob("*.md")):
+        for link in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text()):
+            path, _, anchor = link.partition("#")
+            target = page.parent / path if path else page
+            headings = re.findall("^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+            anchors = [re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings]
+            if not target.exists() or (anchor and anchor not in anchors):
+                broken.append((page.name, link))
+    assert broken == []
 
 
 def test_the_python_example_runs_against_the_demo_models(capsys):
-    example = re.search(r"```python\n(.*?)```", (DOCS / "api.md").read_text(), re.DOTALL)[1]
+    example = blocks(DOCS / "api.md", "python")[0]
     with serving(demo_directory(), only=("penguins",)) as server:
         exec(example.replace("127.0.0.1:8001", server.grpc), {})
     headline, *terms = capsys.readouterr().out.splitlines()
@@ -29,7 +101,7 @@ def test_the_python_example_runs_against_the_demo_models(capsys):
 def test_the_example_of_a_family_passes_its_checks_and_is_served(
     penguins_csv, penguin_rows, tmp_path, monkeypatch
 ):
-    example = re.search(r"```python\n(.*?)```", (DOCS / "own-family.md").read_text(), re.DOTALL)[1]
+    example = blocks(DOCS / "own-family.md", "python")[0]
     monkeypatch.chdir(tmp_path)
     shutil.copy(penguins_csv, "penguins.csv")
     exec(example, {"__name__": "example"})

@@ -10,6 +10,7 @@ import math
 import tempfile
 from collections.abc import Iterator
 from contextlib import redirect_stdout
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +50,7 @@ def to_int8(model: onnx.ModelProto, samples: np.ndarray) -> onnx.ModelProto:
     else:
         for tensor in (weights[node.input[1]] for node in convolutions):
             tensor.CopyFrom(from_array(round_keeping_sums(to_array(tensor)), tensor.name))
+        _spread_pixel_scaling(model.graph, samples)
         options = {
             "op_types_to_quantize": ["Conv", "Add", "Relu", "MaxPool"],
             # Clipping one value in 100,000 leaves the rest finer steps. A few images at a time.
@@ -88,6 +90,23 @@ def round_keeping_sums(weights: np.ndarray) -> np.ndarray:
     levels = exact.round() + np.sign(lacking) * (ranks < np.abs(lacking))
     rounded: np.ndarray = levels.clip(-_LEVELS, _LEVELS) * step
     return rounded.reshape(weights.shape).astype(np.float32)
+
+
+def _spread_pixel_scaling(graph: onnx.GraphProto, samples: np.ndarray) -> None:
+    """Repeats the colours' means and deviations along a row.
+
+    int8 runs with channels last, where subtracting three values at a time would take a sixth of a
+    ResNet-18's run.
+    """
+    if samples.dtype != np.uint8 or samples.shape[3] != 3:
+        return
+    before = takewhile(lambda node: node.op_type != "Conv", graph.node)
+    names = {node.input[1] for node in before if node.op_type in ("Sub", "Div")}
+    for tensor in graph.initializer:
+        if tensor.name in names and list(tensor.dims) == [3, 1, 1]:
+            tensor.CopyFrom(from_array(to_array(tensor).repeat(samples.shape[2], 2), tensor.name))
+    for stated in [info for info in graph.value_info if info.name in names]:
+        graph.value_info.remove(stated)
 
 
 def _move_outliers_to_weights(
