@@ -12,21 +12,13 @@ from pathlib import Path
 
 import typer
 
+from conceptserve.server.spawning import FREE_PORTS
+
 
 def start_once(directory: Path) -> tuple[float, float]:
     """Seconds from starting the process to ready, and its peak resident megabytes."""
     program = Path(sys.executable).with_name("conceptserve")
-    command = [
-        program,
-        "serve",
-        directory,
-        "--http-port",
-        "0",
-        "--grpc-port",
-        "0",
-        "--metrics-port",
-        "0",
-    ]
+    command = [program, "serve", directory, *FREE_PORTS]
     start = time.perf_counter()
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:

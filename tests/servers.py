@@ -18,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from conceptserve.predictor import Predictor
 from conceptserve.server.lifecycle import running
 from conceptserve.server.settings import Settings
-from conceptserve.server.spawning import announced
+from conceptserve.server.spawning import FREE_PORTS, announced
 
 COMMAND = Path(sys.executable).with_name("conceptserve")
 
@@ -41,17 +41,7 @@ def serving(directory, device="cpu", **settings):
 @contextmanager
 def serve_command(*arguments, env=None):
     """Yields the process, its addresses, and what it logged before it was ready."""
-    command = [
-        COMMAND,
-        "serve",
-        "--http-port",
-        "0",
-        "--grpc-port",
-        "0",
-        "--metrics-port",
-        "0",
-        *arguments,
-    ]
+    command = [COMMAND, "serve", *FREE_PORTS, *arguments]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as process:
         try:
             log = ""

@@ -12,6 +12,7 @@ import pytest
 from PIL import Image
 
 from conceptserve.cli.app import app
+from conceptserve.server.spawning import FREE_PORTS
 from servers import COMMAND, serve_command
 
 ROOT = Path(__file__).parents[1]
@@ -94,17 +95,7 @@ def test_a_tree_prints_as_a_rule(models, penguin_rows):
 def test_failures_are_one_line(models, digit_files, tmp_path):
     for arguments, message in [
         (
-            [
-                "serve",
-                models,
-                "--device",
-                "cuda",
-                "--no-http",
-                "--grpc-port",
-                "0",
-                "--metrics-port",
-                "0",
-            ],
+            ["serve", models, "--device", "cuda", *FREE_PORTS],
             "can't use CUDA: ",
         ),
         (["serve", tmp_path], "no models in"),

@@ -1,5 +1,7 @@
 """The explorer page, in headless Chromium."""
 
+import base64
+import io
 import json
 import shutil
 from urllib.parse import urlsplit
@@ -8,7 +10,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
-from conceptserve.inputs.images import encode_image
+from conceptserve.inputs.images import encode_image, open_upright
 from conceptserve.server.http.explorer import page_files
 from servers import edit_manifest, fetch, serving
 
@@ -121,6 +123,26 @@ def test_a_photo_gets_its_patches_and_a_bad_file_its_reason(visit, server, clien
     chooser.set_input_files({"name": "notes.txt", "mimeType": "text/plain", "buffer": b"notes"})
     expect(page.locator(".answer [role=alert]")).to_contain_text("expected a JPEG")
     expect(page.locator(".verdict")).to_have_count(0)
+
+
+@pytest.mark.parametrize("orientation", [3, 5, 6])
+def test_a_turned_webp_is_shown_as_the_server_sees_it(visit, server, orientation):
+    stored, exif, file = Image.new("RGB", (80, 40)), Image.Exif(), io.BytesIO()
+    stored.paste("white", (0, 0, 40, 20))
+    exif[0x0112] = orientation
+    stored.save(file, "WEBP", exif=exif, lossless=True)
+    page = visit(server, "cosine")
+    expect(page.locator(".verdict")).to_be_visible()
+    upload = {"name": "a.webp", "mimeType": "image/webp", "buffer": file.getvalue()}
+    page.locator("input[type=file]").set_input_files(upload)
+    canvas = page.locator(".preview canvas:is([width='200'], [height='200'])")
+    expect(canvas).to_be_visible()
+    shown = Image.open(io.BytesIO(base64.b64decode(canvas.evaluate("c => c.toDataURL()")[22:])))
+    quarters = [
+        image.convert("L").resize((2, 2), Image.Resampling.NEAREST).tobytes()
+        for image in (shown, open_upright(file.getvalue(), 80)[0])
+    ]
+    assert quarters[0] == quarters[1]
 
 
 def test_correcting_named_concepts_changes_the_label(visit, server):

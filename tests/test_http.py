@@ -122,6 +122,9 @@ def test_an_image_file_is_a_body_and_the_query_holds_the_options(server, client,
         ("/v1/models/table:predict?topk=1", b"{}", {}, 400, "got 'topk'.*'top_k'"),
         ("/v1/models/table:predict?counterfactual=2", b"{}", {}, 400, "true or false"),
         ("/v1/models/table:predict", b"", {}, 400, "got nothing"),
+        ("/v1/models/table:predict", b"island,bill_length_mm", {}, 400, "got text.*such as"),
+        ("/v1/models/cosine:predict", b'{"input": {"image": "data:,"}}', {}, 400, "data URL"),
+        ("/v1/models/table?verison=1", None, {}, 400, "only 'version'"),
         ("/v1/models/table:predict", b"{", {}, 400, "not valid JSON"),
         ("/v1/models/table:predict", b"[" * 9999, {}, 400, "not valid JSON"),
         ("/v1/models/table:predict", b"[1]", {}, 400, "expected a JSON object"),
@@ -220,7 +223,7 @@ def test_tokens_guard_all_but_the_page_itself(directory, tmp_path):
     (tmp_path / "tokens").write_text(TOKEN)
     with serving(directory, token_file=tmp_path / "tokens") as server:
         for path in ("/v1/models", "/explorer/models/fashion", "/explorer/models/fashion/card"):
-            reply = fetch(server, path, None, {"Authorization": "Bearer " + TOKEN[::-1]})
+            reply = fetch(server, path, None, {"Authorization": "Bearer café"})
             assert (reply.status, reply.headers["WWW-Authenticate"]) == (401, "Bearer")
         assert fetch(server, "/v1/models", None, {"Authorization": f"Bearer {TOKEN}"}).status == 200
         assert fetch(server, "/").status == fetch(server, "/openapi.json").status == 200

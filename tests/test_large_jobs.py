@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import json
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -94,6 +95,8 @@ def test_a_job_of_any_size_keeps_its_order_and_its_numbering(client, server, mod
         assert (len(outcomes), logits) == (4500, pytest.approx(logits[:3] * 1466, abs=1e-4))
     assert metric(server, "requests_total", model="linear") == before + 10
     assert client.predict_batch("linear", []) == []
+    named = client.predict_batch("linear", rows[:1025], request_id="job")
+    assert [one.request_id for one in named[1023:]] == ["job", "job+1024"]
 
 
 def test_a_call_that_is_too_large_is_halved_until_it_passes(directory, garment, monkeypatch):
@@ -102,6 +105,14 @@ def test_a_call_that_is_too_large_is_halved_until_it_passes(directory, garment, 
         *good, huge = client.predict_batch("fashion", [garment] * 40 + [bytes(2**21)])
     assert [one.label for one in good] == [good[0].label] * 40
     assert isinstance(huge, LimitError)
+
+
+def test_a_limit_that_halving_wont_mend_is_raised_at_once(directory, penguin_rows):
+    shutil.copytree(directory / "penguins/1", directory / "penguins/2")
+    with serving(directory, max_versions=1) as server, Client(server.grpc) as client:
+        with pytest.raises(LimitError, match="limit of 1 in memory"):
+            client.predict_batch("penguins", penguin_rows, version=1)
+        assert metric(server, "requests_total") == 1
 
 
 def test_a_job_keeps_its_version_and_what_was_answered_before_a_failure(
@@ -181,3 +192,11 @@ def test_bench_sweeps_a_bundle_or_a_server_and_counts_failures(directory, server
     )
     assert "inputs/s" in done.stdout
     assert "expected a JPEG" in done.stderr
+
+
+def test_a_small_file_that_its_model_decodes_gets_the_same_answers(directory, garment):
+    with serving(directory, max_batch=1) as server, Client(server.grpc) as client:
+        assert client.predict("fashion", garment) == client.predict_batch("fashion", [garment])[0]
+        with pytest.raises(InvalidInputError, match=r"input\.image: .* expected a JPEG"):
+            client.predict("fashion", b"no image")
+        assert metric(server, "stage_duration_seconds_count", model="fashion", stage="decode") == 2

@@ -9,6 +9,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 
 import conceptserve
 from conceptserve import ConceptServeError, InvalidInputError
@@ -93,3 +94,26 @@ def test_a_missing_library_is_named(models, penguin_rows, monkeypatch):
     monkeypatch.setitem(sys.modules, "pandas", None)
     with pytest.raises(ConceptServeError, match="pip install pandas"):
         prediction.to_dataframe()
+
+
+def test_sorting_a_batch_leaves_each_row_its_index(client, penguins_csv):
+    frame = pd.read_csv(penguins_csv).iloc[[300, 0]]
+    outcomes = client.predict_batch("table", frame)
+    outcomes.reverse()
+    assert outcomes.to_dataframe()["label"].to_dict() == {300: "Chinstrap", 0: "Adelie"}
+
+
+def test_mistakes_are_typed_and_a_bad_input_fails_alone(client, frame, digit_files):
+    whole = digit_files[0].read_bytes()
+    images = [Image.open(io.BytesIO(data)) for data in (whole, whole[:-40])]
+    good, *bad = client.predict_batch("cosine", [*images, "a\0b", {"x": 10**400}])
+    assert (good.label, {type(one) for one in bad}) == ("0", {InvalidInputError})
+    for mistake in (
+        lambda: client.predict_batch("cosine", np.zeros((16, 16, 3), np.uint8)),
+        lambda: client.predict_batch("table", frame.iloc[0]),
+        lambda: client.predict_batch("table", frame, version=-1),
+        lambda: client.predict("table", frame[:1], version="1"),
+        lambda: client.get_concept("table", "sex"),
+    ):
+        with pytest.raises(InvalidInputError):
+            mistake()

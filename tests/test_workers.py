@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,9 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from conceptserve import Client
+from conceptserve import Client, ConceptServeError
 from conceptserve.runtime import cores
-from servers import COMMAND, eventually, metric, probe, serve_command
+from conceptserve.server.ports import bound, reserved
+from servers import COMMAND, eventually, metric, probe, serve_command, serving
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="workers need Linux")
 
@@ -75,6 +77,21 @@ def test_a_shared_port_is_still_one_servers_and_workers_go_with_it(directory):
         workers = children(process)
         process.kill()
         eventually(lambda: all(map(is_gone, workers)))
+
+
+@on_linux
+def test_a_port_is_held_while_its_workers_load():
+    with reserved("127.0.0.1", 0, "--grpc-port") as port:
+        with pytest.raises(ConceptServeError, match="can't listen"):
+            reserved("127.0.0.1", port, "--http-port").__enter__()
+        with bound("127.0.0.1", port, "", shared=True) as worker:
+            worker.listen()
+
+
+def test_a_version_that_another_worker_has_seen_is_looked_for(directory, penguin_rows):
+    with serving(directory, poll_seconds=3600) as server, Client(server.grpc) as client:
+        shutil.copytree(directory / "penguins/1", directory / "penguins/2")
+        assert client.predict("penguins", penguin_rows[0], version=2).version == 2
 
 
 @on_linux

@@ -59,7 +59,9 @@ class Work:
     def check(self, index: int, reply: pb.PredictResponse) -> None:
         got, expected = wire.prediction(reply), self.expected[index]  # which checks the sum
         assert got.label == expected.label
-        assert len(got.explanation.terms) == 5
+        terms = [[term.concept_id for term in one.explanation.terms] for one in (got, expected)]
+        assert len(terms[0]) == 5
+        assert set(terms[0]) == set(terms[1])
         assert abs(got.explanation.logit - expected.explanation.logit) < 1e-3
 
     def ours(self, address: str, rows: int = 1, named: bool = False) -> Endpoint:

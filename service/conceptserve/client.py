@@ -76,7 +76,10 @@ class Client:
         def send(*parts: Part) -> None:
             for part in parts:
                 try:
-                    job.succeeded(part, self._call("PredictBatch", job.request(part), request_id))
+                    reply = self._call(
+                        "PredictBatch", job.request(part), job.request_id(request_id, part)
+                    )
+                    job.succeeded(part, reply)
                 except ConceptServeError as error:
                     send(*job.failed(part, error))
 
@@ -102,11 +105,13 @@ class Client:
         return [wire.rejection(rejection) for rejection in reply.rejections]
 
     def get_model(self, model: str, *, version: int = 0) -> ModelInfo:
-        request = pb.GetModelRequest(model=model, version=version)
+        request = wire.request(pb.GetModelRequest, model=model, version=version)
         return wire.model_info((self._call("GetModel", request)).model)
 
     def get_concept(self, model: str, concept_id: int, *, version: int = 0) -> Concept:
-        request = pb.GetConceptRequest(model=model, version=version, concept_id=concept_id)
+        request = wire.request(
+            pb.GetConceptRequest, model=model, version=version, concept_id=concept_id
+        )
         return wire.concept(self._call("GetConcept", request))
 
     def close(self) -> None:
@@ -173,7 +178,9 @@ class AsyncClient:
         async def send(parts: Iterable[Part]) -> None:
             for part in parts:
                 try:
-                    reply = await self._call("PredictBatch", job.request(part), request_id)
+                    reply = await self._call(
+                        "PredictBatch", job.request(part), job.request_id(request_id, part)
+                    )
                     job.succeeded(part, reply)
                 except ConceptServeError as error:
                     await send(job.failed(part, error))
@@ -197,11 +204,13 @@ class AsyncClient:
         return [wire.rejection(rejection) for rejection in reply.rejections]
 
     async def get_model(self, model: str, *, version: int = 0) -> ModelInfo:
-        request = pb.GetModelRequest(model=model, version=version)
+        request = wire.request(pb.GetModelRequest, model=model, version=version)
         return wire.model_info((await self._call("GetModel", request)).model)
 
     async def get_concept(self, model: str, concept_id: int, *, version: int = 0) -> Concept:
-        request = pb.GetConceptRequest(model=model, version=version, concept_id=concept_id)
+        request = wire.request(
+            pb.GetConceptRequest, model=model, version=version, concept_id=concept_id
+        )
         return wire.concept(await self._call("GetConcept", request))
 
     async def close(self) -> None:
@@ -229,7 +238,8 @@ class AsyncClient:
 
 def _predict_request(model: str, version: int, input: Input, options: Options) -> pb.PredictRequest:
     asked, interventions = wire.options_messages(options)
-    return pb.PredictRequest(
+    return wire.request(
+        pb.PredictRequest,
         model=model,
         version=version,
         input=wire.input_message(input),

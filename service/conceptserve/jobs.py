@@ -56,7 +56,14 @@ class Job:
             yield part
 
     def request(self, part: Part) -> pb.PredictBatchRequest:
-        return pb.PredictBatchRequest(version=self._version, inputs=part.inputs, **self._shared)  # type: ignore[arg-type]
+        return wire.request(
+            pb.PredictBatchRequest, version=self._version, inputs=part.inputs, **self._shared
+        )
+
+    def request_id(self, given: str, part: Part) -> str:
+        """Later calls add where they start, so that a logged decision leads to its input."""
+        suffix = f"+{part.start}" if given and part.start else ""
+        return given[: 128 - len(suffix)] + suffix if suffix else given
 
     def succeeded(self, part: Part, reply: pb.PredictBatchResponse) -> None:
         self._answered = True
@@ -70,10 +77,11 @@ class Job:
 
     def failed(self, part: Part, error: ConceptServeError) -> list[Part]:
         """Returns what to send instead. Raises if nothing has been answered, so nothing is lost."""
-        if isinstance(error, LimitError) and (half := len(part.inputs) // 2):
+        is_too_large = isinstance(error, LimitError) and not str(error).startswith("version:")
+        if is_too_large and (half := len(part.inputs) // 2):
             start, inputs = part
             return [Part(start, inputs[:half]), Part(start + half, inputs[half:])]
-        if isinstance(error, LimitError):
+        if is_too_large:
             self._outcomes.setdefault(part.start, error)
         elif self._answered:
             self._failure = error

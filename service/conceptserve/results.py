@@ -181,13 +181,14 @@ class Predictions(list[Prediction | ConceptServeError]):
         self, outcomes: Iterable[Prediction | ConceptServeError], index: Any = None
     ) -> None:
         super().__init__(outcomes)
-        self._index = index
+        self._index, self._in_order = index, tuple(self) if index is not None else ()
 
     def to_dataframe(self) -> "DataFrame":
         """A row for each input, under its own index if it came from a DataFrame."""
         from conceptserve.notebooks.frames import outcomes_frame
 
-        return outcomes_frame(self, self._index)
+        # In the index's order, however the list has since been sorted.
+        return outcomes_frame(self._in_order or self, self._index)
 
     def _repr_html_(self) -> str:
         from conceptserve.notebooks.markup import predictions_html

@@ -3,9 +3,9 @@
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, TypedDict, TypeVar
 
 import numpy as np
 from google.protobuf import struct_pb2
@@ -38,6 +38,7 @@ Input = (
 Interventions = Mapping[str, object] | Iterable[results.Intervention]  # a dict holds values by name
 Request = pb.PredictRequest | pb.PredictBatchRequest
 Outcome = results.Prediction | ConceptServeError
+Sent = TypeVar("Sent")
 
 _STATUS_CODES = {code.value[0]: code for code in StatusCode}
 _MOST_RAW_BYTES = 48 * 2**20  # more pixels go as a PNG file, to stay within a request's limit
@@ -117,7 +118,25 @@ def each_input(inputs: Any) -> Iterable[Input]:
         raise InvalidInputError(
             f"inputs: got a {type(inputs).__name__}; expected a list of inputs, or a DataFrame"
         )
+    if isinstance(inputs, np.ndarray) and inputs.ndim == 3 and inputs.shape[2] in (1, 3, 4):
+        raise InvalidInputError(
+            f"inputs: got one image, of shape {inputs.shape}; expected several. predict takes one"
+        )
+    if _is_pandas(inputs, "Series") and any(
+        isinstance(one, int | float) for one in inputs.dropna()
+    ):
+        raise InvalidInputError("inputs: got a row; expected a DataFrame. predict takes one row")
     return inputs
+
+
+def request(kind: Callable[..., Sent], **fields: Any) -> Sent:
+    try:
+        return kind(**fields)
+    except (TypeError, ValueError) as error:
+        given = {k: v for k, v in fields.items() if k in ("model", "version", "concept_id")}
+        raise InvalidInputError(
+            f"got {quoted(given)}; expected the model as text, and whole numbers from 0 up"
+        ) from error
 
 
 def index_of(inputs: Any) -> Any:
@@ -153,10 +172,16 @@ def input_message(value: Input) -> pb.Input:
     if isinstance(value, str | os.PathLike):
         try:
             return pb.Input(image=Path(value).read_bytes())
-        except OSError as error:
-            raise InvalidInputError(f"input: can't read {value}: {error.strerror}") from error
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", error)
+            raise InvalidInputError(f"input: can't read {value}: {reason}") from error
     if isinstance(value, Image.Image):
-        return _image_message(np.asarray(shown_upright(value)))
+        try:
+            pixels = np.asarray(shown_upright(value))
+        except Exception as error:  # Pillow reads a file only now, and raises many types
+            reason = str(error)[:100] or type(error).__name__
+            raise InvalidInputError(f"input: can't read the PIL image: {reason}") from error
+        return _image_message(pixels)
     if isinstance(value, np.ndarray) and value.ndim > 1:
         return _image_message(value)
     message = pb.Input()
@@ -167,7 +192,7 @@ def input_message(value: Input) -> pb.Input:
                 message.row[str(name)] = _cell(cell)
         elif np.ndim(value) == 1 and not hasattr(value, "keys"):  # never drop a row's names
             message.features.values.extend(np.asarray(value, np.float64).tolist())
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         message.Clear()
     if message.WhichOneof("kind") is None:
         raise InvalidInputError(

@@ -65,13 +65,14 @@ def export_bundle(
     dataset, spec = feed.dataset, feed.dataset.spec
     train, val = dataset.splits["train"], dataset.splits["val"]
     model.eval().requires_grad_(False)
-    metrics = model.diagnose(feed) | checkpoint.baseline
+    metrics = dict(checkpoint.baseline)
     metrics |= {f"{split}_probe_accuracy": a for split, a in probe_accuracy(model, feed).items()}
     if precision != "float32":
         before = Answers(model, feed)
         feed = _lowered(model, feed, precision)
         metrics |= agreement(before, Answers(model, feed), precision, max_loss)
     groundings = model.ground(feed)
+    metrics |= model.diagnose(feed)
     random = np.random.default_rng(model.recipe.seed)
     survey = Survey(model, feed)
     metrics |= survey.unfamiliar_shares()

@@ -1,4 +1,8 @@
-"""What every peer serves: the file in MODEL, as the index of the likeliest class and no more."""
+"""What every peer serves: the file in MODEL, as the index of the likeliest class and no more.
+
+ONNX Runtime runs the whole graph whichever outputs are asked for, so they also compute our maps,
+top terms and novelty. They neither copy nor send them.
+"""
 
 import io
 import os

@@ -3,6 +3,8 @@
 import asyncio
 import dataclasses
 import json
+import signal
+import sys
 from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
@@ -70,6 +72,7 @@ def bench(
         if server is None and remote.is_path(model):
             from conceptserve.bundle.reading import open_bundle
 
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that its server ends too
             bundle, token, secure = open_bundle(Path(model)), None, None
             model, server = bundle.name, stack.enter_context(spawned(bundle.path, *flags)).grpc
         elif flags != ["--workers=1", "--device=auto"]:

@@ -28,6 +28,7 @@ export function answerPanel(model) {
     if (!failure) reply.question = asked;
     status.textContent = failure ? "" : `${reply.label}, ${percent(reply.probability)}`;
     show(failure);
+    body.querySelector("[role=alert]")?.scrollIntoView({ block: "nearest" });
   }
 
   // The label may change, so a comparison ends.
@@ -52,7 +53,7 @@ export function answerPanel(model) {
     };
     const details = (term) => [
       termControl(model, term, reply, correct),
-      gallery(model, term.conceptId, term.nearestExemplar),
+      termExamples(model, term),
     ];
     const pictured = model.image && !patches.length ? explanation.terms.slice(0, 3) : [];
     fill(
@@ -152,5 +153,10 @@ function comparison(model, reply, ask) {
 
 const examples = (model, term) => [
   h("h4", {}, term.conceptName, " ", h("span.value", {}, term.value)),
+  termExamples(model, term),
+];
+
+const termExamples = (model, term) => [
+  term.activation < 0 && note("This input has less of it than is typical. The examples have the most."),
   gallery(model, term.conceptId, term.nearestExemplar),
 ];

@@ -21,6 +21,8 @@ async function navigate() {
     if (mine !== turn) return;
     current = opened;
     show(address.get("view") === "concepts" ? "concepts" : "try");
+    const wanted = address.get("model") ?? name;
+    if (wanted !== name) complain(`This server has no model “${wanted}”, so this is ${name}.`);
   } catch (error) {
     if (error.status === 401) askForToken();
     else complain(error.message);

@@ -44,6 +44,7 @@ function slider(concept, term, correct) {
   const range = h("input", { type: "range", min, max, step: "any", value: term.activation });
   const reading = () => plain(concept.offset + concept.gain * range.valueAsNumber);
   const shown = h("output", {}, reading());
+  range.dir = concept.gain < 0 ? "rtl" : "ltr"; // the reading grows to the right
   range.dataset.key = `slider ${concept.id}`;
   range.oninput = () => (shown.value = reading());
   range.onchange = () => {

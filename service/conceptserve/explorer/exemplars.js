@@ -36,7 +36,7 @@ function rowTable(model, id, exemplars) {
   return h(
     "table",
     {},
-    h("caption", {}, "Training rows that show it"),
+    h("caption", {}, "Training rows where it is strongest"),
     line("", exemplars.map((one) => one.label), "th"),
     columns.map(({ name }) => line(name, exemplars.map((one) => one.row[name]), "td")),
   );

@@ -67,15 +67,23 @@ function photoEntry(choose) {
 function rowEntry(columns, choose) {
   const fields = columns.map((column) => columnField(column, "unknown"));
   const submit = (byHand) => {
+    clearTimeout(pause);
     const cells = fields.map((field, index) => [columns[index].name, valueOf(field)]);
     choose({ row: Object.fromEntries(cells) }, byHand);
   };
   const element = h(
     "form",
-    { onchange: () => element.checkValidity() && submit(false) },
+    {},
     h("div.fields", {}, fields.map((field, i) => h("label", {}, columns[i].name, field))),
     h("button.main", { type: "submit" }, "Explain"),
   );
+  // As it is typed, and not on leaving the field, which would redraw the answer under a click.
+  let pause;
+  element.oninput = () => {
+    clearTimeout(pause);
+    pause = setTimeout(() => element.checkValidity() && submit(false), 250);
+  };
+  element.onchange = () => element.reportValidity();
   element.onsubmit = (event) => {
     event.preventDefault();
     submit(true);

@@ -9,9 +9,51 @@ const decoded = new WeakMap();
 export function picture(holder) {
   if (!decoded.has(holder)) {
     const bytes = holder.file ?? Uint8Array.from(atob(holder.image), (c) => c.charCodeAt(0));
-    decoded.set(holder, createImageBitmap(new Blob([bytes])).catch(() => null));
+    decoded.set(holder, upright(new Blob([bytes])).catch(() => null));
   }
   return decoded.get(holder);
+}
+
+// The server heeds a WebP's EXIF orientation, and Chromium doesn't. So the tag is hidden from the
+// browser, and applied here.
+async function upright(file) {
+  const isWebp = (await file.slice(8, 12).text()) === "WEBP";
+  const bytes = isWebp && new Uint8Array(await file.arrayBuffer());
+  const turn = isWebp ? takeOrientation(new DataView(bytes.buffer)) : 1;
+  const image = await createImageBitmap(turn === 1 ? file : new Blob([bytes]));
+  if (!TURNS[turn]) return image;
+  const [a, b, c, d] = TURNS[turn];
+  const [width, height] = a ? [image.width, image.height] : [image.height, image.width];
+  const canvas = h("canvas", { width, height });
+  const pen = canvas.getContext("2d");
+  pen.transform(a, b, c, d, width / 2, height / 2);
+  pen.drawImage(image, -image.width / 2, -image.height / 2);
+  return canvas;
+}
+
+const TURNS = {
+  2: [-1, 0, 0, 1], 3: [-1, 0, 0, -1], 4: [1, 0, 0, -1],
+  5: [0, 1, 1, 0], 6: [0, 1, -1, 0], 7: [0, -1, -1, 0], 8: [0, -1, 1, 0],
+};
+
+// Returns a WebP's orientation, and sets it to 1 in the file.
+function takeOrientation(file) {
+  const EXIF = 0x45584946;
+  let at = 12;
+  for (; at + 8 < file.byteLength && file.getUint32(at) !== EXIF; ) {
+    at += 8 + 2 * Math.ceil(file.getUint32(at + 4, true) / 2);
+  }
+  if (at + 16 >= file.byteLength) return 1;
+  const tiff = at + (file.getUint8(at + 8) === 0x45 ? 14 : 8); // some start with "Exif"
+  const little = file.getUint8(tiff) === 0x49;
+  const tags = tiff + file.getUint32(tiff + 4, little);
+  for (let tag = tags + 2; tag < tags + 12 * file.getUint16(tags, little); tag += 12) {
+    if (file.getUint16(tag, little) !== 0x0112) continue;
+    const turn = file.getUint16(tag + 8, little);
+    file.setUint16(tag + 8, 1, little);
+    return turn;
+  }
+  return 1;
 }
 
 // `box` and `map` are in the picture's own pixels. `close` zooms in on the box.

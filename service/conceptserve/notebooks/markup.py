@@ -6,12 +6,13 @@ from html import escape
 
 from conceptserve.errors import ConceptServeError
 from conceptserve.inputs.images import encode_image
+from conceptserve.inputs.rows import as_text
 from conceptserve.notebooks.steps import UNFAMILIAR, headline, percent, waterfall
 from conceptserve.photos import Photo
 from conceptserve.results import Concept, Exemplar, Explanation, Prediction
 
 _MOST_ROWS = 10
-_LEFT = 'style="text-align:left"'
+_LEFT = 'style="text-align:left;padding-right:1em"'
 
 
 def prediction_html(prediction: Prediction) -> str:
@@ -71,7 +72,9 @@ def concept_html(concept: Concept) -> str:
 def _exemplar(exemplar: Exemplar) -> str:
     caption = "synthetic" if exemplar.synthetic else exemplar.label
     if not exemplar.image:
-        cells = ", ".join(f"{name}: {cell}" for name, cell in (exemplar.row or {}).items())
+        cells = ", ".join(
+            f"{name}: {as_text(cell)}" for name, cell in sorted((exemplar.row or {}).items())
+        )
         return f"<div>{escape(caption)} &nbsp; {_muted(cells)}</div>"
     data = base64.b64encode(encode_image(Photo.open(exemplar.image, 160).whole(exemplar.box)))
     return (

@@ -42,6 +42,9 @@ def plot(prediction: Prediction, ax: "Axes | None", image: "wire.Input | None") 
     )
     ax.axvline(0, color="grey", linewidth=0.6, zorder=0)
     names = [f"{step.name}: {step.value}" if step.value else step.name for step in steps]
+    if image is not None:
+        for rank, term in enumerate(prediction.explanation.terms, start=1):
+            names[rank] += f" [{rank}]" if term.box else ""
     # Two dollar signs in a name would otherwise start a formula.
     ax.set_yticks(places, names, parse_math=False)
     ax.set_ylim(len(steps) - 0.5, -0.5)
@@ -51,7 +54,8 @@ def plot(prediction: Prediction, ax: "Axes | None", image: "wire.Input | None") 
     title = headline(prediction) + (f"\n{UNFAMILIAR}" if prediction.unfamiliar else "")
     ax.set_title(title, loc="left", parse_math=False)
     if image is not None:
-        _mark_patches(ax.inset_axes((1.04, 0, 0.7, 1)), prediction, image)
+        divider = library("mpl_toolkits.axes_grid1").make_axes_locatable(ax)
+        _mark_patches(divider.append_axes("right", size="100%", pad=0.15), prediction, image)
     return ax
 
 
@@ -69,11 +73,11 @@ def _mark_patches(ax: "Axes", prediction: Prediction, image: wire.Input) -> None
         raise InvalidInputError("image: got a row; expected the picture that was classified")
     ax.imshow(shown.convert("RGB"), extent=(0, size[0], size[1], 0))
     ax.set_axis_off()
-    names: dict[tuple[float, float, float, float], list[str]] = {}
-    for term in prediction.explanation.terms:
+    ranks: dict[tuple[float, float, float, float], list[str]] = {}
+    for rank, term in enumerate(prediction.explanation.terms, start=1):
         if box := term.box:
-            names.setdefault((box.x, box.y, box.width, box.height), []).append(term.concept_name)
-    for (x, y, width, height), found in names.items():
+            ranks.setdefault((box.x, box.y, box.width, box.height), []).append(str(rank))
+    for (x, y, width, height), found in ranks.items():
         ax.add_patch(Rectangle((x, y), width, height, fill=False, color=MARK, linewidth=1.5))
         tag = {"facecolor": MARK, "linewidth": 0, "pad": 1}
-        ax.text(x, y, "\n".join(found), va="top", color="black", size=7, bbox=tag, parse_math=False)
+        ax.text(x, y, ",".join(found), va="bottom", color="black", size=8, bbox=tag)

@@ -28,6 +28,8 @@ from conceptserve.server.repository import Repository
 from conceptserve.server.settings import Settings
 from conceptserve.server.shelving import Rejection, Shelf
 
+_REST_SECONDS = 0.01  # between scans, however many callers ask for a version that isn't there
+
 log = logging.getLogger(__name__)
 
 
@@ -72,6 +74,7 @@ class Catalog:
             finally:
                 scan.set()
             await self._tidy()
+            await asyncio.sleep(_REST_SECONDS)
 
     async def close(self) -> None:
         """Call once no requests remain."""
@@ -99,20 +102,26 @@ class Catalog:
     async def predictor(self, name: str, version: int, call: Call) -> Predictor:
         """The default version for 0. Any other is loaded if it has to be."""
         shelf = self.shelf(name, call)
+        if version > shelf.versions[-1]:  # another worker or replica may have seen it first
+            await self._scan()
+            shelf = self.shelf(name, call)
         if version:
             if version not in shelf.versions:
                 newest_first = listed(reversed(shelf.versions))
                 raise NotFoundError(f"version: got {version}; {name!r} has {newest_first}")
             self._repository.ask(name, version)
             if version not in shelf.loaded and not self._refused(name, version):
-                self._wanted.set()
-                await self._next_scan.wait()
+                await self._scan()
                 shelf = self.shelf(name, call)
             if version not in shelf.loaded:
                 raise self._refused(name, version) or self._no_room(name, version, shelf)
         predictor = shelf.loaded[version] if version else shelf.default
         call.version = predictor.bundle.version
         return predictor
+
+    async def _scan(self) -> None:
+        self._wanted.set()
+        await self._next_scan.wait()
 
     def _refused(self, name: str, version: int | None = None) -> NotFoundError | None:
         for found in reversed(self.rejections):

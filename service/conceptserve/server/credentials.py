@@ -90,7 +90,10 @@ class Credentials:
         if scheme.lower() != "bearer":
             raise UnauthenticatedError("expected a token, as `authorization: Bearer TOKEN`")
         # Digests, so that the time taken says nothing of how much of a token was right.
-        if hashlib.sha256(token.strip().encode()).digest() not in self._tokens.value:
+        if (
+            hashlib.sha256(token.strip().encode(errors="replace")).digest()
+            not in self._tokens.value
+        ):
             raise UnauthenticatedError("the bearer token is not one that this server knows")
 
     def _digests(self, contents: list[bytes]) -> frozenset[bytes]:

@@ -22,6 +22,7 @@ from conceptserve.server.settings import Settings
 from conceptserve.v1 import prediction_pb2 as pb
 
 _LIGHT_BYTES = 2**14
+_SMALL_FILE_BYTES = 2**18
 _FEWEST_PACKED = 32  # under this, filling messages is quicker
 
 
@@ -71,14 +72,20 @@ class Pipeline:
         return self._runner.device_lost
 
     async def predict(self, order: Order, message: pb.Input) -> Outcome:
-        if order.call.size > _LIGHT_BYTES or not order.predictor.is_light(order.question):
+        predictor, size, digest = order.predictor, order.call.size, ""
+        runs_singly = predictor.device == "cpu" and predictor.max_batch == 1
+        if size < _LIGHT_BYTES and predictor.is_light(order.question):
+            (decoded,), (digest,) = self._decode(order, [message], None)
+            if isinstance(decoded, Exception):
+                return decoded
+            replies = await self.batcher.submit_light(Job(order, [decoded], monotonic()))
+        elif size < _SMALL_FILE_BYTES and runs_singly and not self._hashes:
+            # A decoder's thread would only take a core from the model's, and spoil its cache.
+            replies = await self.batcher.submit(Job(order, [], monotonic(), undecoded=message))
+        else:
             outcomes = await self._run(order, [message], None)
             assert isinstance(outcomes, list)
             return outcomes[0]
-        (decoded,), (digest,) = self._decode(order, [message], None)
-        if isinstance(decoded, Exception):
-            return decoded
-        replies = await self.batcher.submit_light(Job(order, [decoded], monotonic()))
         assert not isinstance(replies, Packed)
         return _outcome(replies if isinstance(replies, Exception) else replies[0], digest)
 
@@ -168,7 +175,18 @@ class Pipeline:
         return inputs, digests
 
     def _answer(self, jobs: list[Job]) -> list[Result]:
-        return self._runner.answer(jobs, self.batcher.running_since, self.batcher.depth())
+        ready = [job if job.undecoded is None else self._decoded(job) for job in jobs]
+        sound = [job for job in ready if isinstance(job, Job)]
+        results = iter(self._runner.answer(sound, self.batcher.running_since, self.batcher.depth()))
+        return [next(results) if isinstance(job, Job) else job for job in ready]
+
+    def _decoded(self, job: Job) -> Job | Exception:
+        assert job.undecoded is not None
+        began = monotonic()
+        (decoded,), _ = self._decode(job.order, [job.undecoded], None)
+        if isinstance(decoded, Exception):
+            return decoded
+        return Job(job.order, [decoded], job.waiting_since + monotonic() - began)
 
 
 def _outcome(reply: Reply | Exception, digest: str) -> Outcome:

@@ -38,12 +38,12 @@ def http_url(settings: Settings, port: int) -> str:
     return f"{'https' if settings.tls_cert else 'http'}://{address(settings.host, port)}"
 
 
-def bound(host: str, port: int, flag: str, shared: bool) -> socket.socket:
+def bound(host: str, port: int, flag: str, shared: bool, strict: bool = False) -> socket.socket:
     """A socket that doesn't listen yet. Other processes may bind a `shared` one's port too."""
     taken = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     try:
         if hasattr(socket, "SO_REUSEPORT"):  # on Windows the first of these would share the port
-            taken.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            taken.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, not strict)
             taken.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, shared)
         taken.bind((host, port))
     except OSError as error:
@@ -57,7 +57,11 @@ def reserved(host: str, port: int, flag: str) -> Iterator[int]:
     """Holds a port for workers to share, unless another server, sharing or not, has it."""
     with bound(host, port, flag, shared=False) as trial:
         port = trial.getsockname()[1]
-    with bound(host, port, flag, shared=True):
+    try:  # a socket that doesn't listen keeps other servers out only if it is strict
+        held = bound(host, port, flag, shared=True, strict=True)
+    except ConceptServeError:  # an earlier server's connections still linger
+        held = bound(host, port, flag, shared=True)
+    with held:
         yield port
 
 

@@ -7,7 +7,7 @@ from time import monotonic
 from typing import NamedTuple
 
 from conceptserve.bundle.manifest import ACTIVATIONS
-from conceptserve.errors import ConceptServeError, SumMismatchError, UnavailableError
+from conceptserve.errors import SumMismatchError, UnavailableError
 from conceptserve.explain.questions import Question
 from conceptserve.explain.replies import Packed, Reply
 from conceptserve.inputs.decoding import Decoded
@@ -17,6 +17,7 @@ from conceptserve.server.admission import Admission
 from conceptserve.server.calls import Call
 from conceptserve.server.metrics import ModelMetrics
 from conceptserve.server.recent import RecentActivations
+from conceptserve.v1 import prediction_pb2 as pb
 
 log = logging.getLogger(__name__)
 
@@ -39,9 +40,10 @@ class Job(NamedTuple):
     waiting_since: float  # moved on by the time spent decoding
     first: int = 0  # its place among the call's inputs
     packs: bool = False  # whether its replies may come serialised
+    undecoded: pb.Input | None = None  # in place of `inputs`, until the model's thread takes it
 
 
-Result = list[Reply] | Packed | ConceptServeError
+Result = list[Reply] | Packed | Exception
 
 
 class Runner:
@@ -142,7 +144,7 @@ def _explain(
     results: list[list[int] | Packed] = []
     by_question: defaultdict[Question, list[int]] = defaultdict(list)
     end = 0
-    for (call, _, question, tensors), own, _, first, packs in jobs:
+    for (call, _, question, tensors), own, _, first, packs, _ in jobs:
         rows, end = list(range(end, end + len(own))), end + len(own)
         if tensors is not None:
             tensors[first] = predictor.rows_of(outputs, rows)

@@ -13,17 +13,18 @@ from pathlib import Path
 from conceptserve.errors import ConceptServeError
 from conceptserve.server.ports import Addresses
 
+FREE_PORTS = ("--http-port=0", "--grpc-port=0", "--metrics-port=0")
+
 
 @contextmanager
 def spawned(directory: Path, *flags: str) -> Iterator[Addresses]:
     command = [sys.executable, "-P", "-m", "conceptserve", "serve", str(directory), *flags]
-    command += ["--http-port", "0", "--grpc-port", "0", "--metrics-port", "0"]
     # The variables are for a real server, whose decision log must not get these calls.
     environment = {k: v for k, v in os.environ.items() if not k.startswith("CONCEPTSERVE_")}
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "log")
         with log.open("w") as stderr:
-            process = subprocess.Popen(command, stderr=stderr, env=environment)
+            process = subprocess.Popen([*command, *FREE_PORTS], stderr=stderr, env=environment)
         try:
             while not (addresses := announced(log.read_text())):
                 if process.poll() is not None:

@@ -10,12 +10,14 @@ from google.protobuf.message import Message
 from conceptserve.errors import InvalidInputError, listed, quoted
 from conceptserve.server.calls import Call
 from conceptserve.server.core import Core
-from conceptserve.server.http.json_form import as_document, merge, read_request, to_bytes
+from conceptserve.server.http.json_form import EXAMPLE, as_document, read_request, to_bytes
 from conceptserve.v1 import prediction_pb2 as pb
 from conceptserve.wire import Request
 
 _SMALL_BYTES = 2**15  # more JSON than this is made or read off the event loop
 _JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s*[{\[]")
+# No image file starts so: UTF-16, or printable characters other than Netpbm's header.
+_TEXT_START = re.compile(rb"\xff\xfe|\xfe\xff|(?!P\d\s)[ -~\t\r\n]{16}")
 _OPTIONS = pb.ExplainOptions.DESCRIPTOR
 
 
@@ -65,6 +67,11 @@ class Api:
             )
         # curl calls both of them a form, unless it is told otherwise.
         is_json = "json" in asked.content_type or _JSON_START.match(asked.body)
+        if not is_json and _TEXT_START.match(asked.body):
+            raise InvalidInputError(
+                f"the body: got text that starts with {quoted(asked.body[:20])}; expected an "
+                f"image file, or JSON in UTF-8 such as {EXAMPLE}"
+            )
         if not is_json and asked.body:
             request.input.image = asked.body
         await _fill(request, asked, bool(is_json))
@@ -92,6 +99,9 @@ class Api:
 
 
 def version_in(asked: Asked) -> int:
+    """For a route whose query holds nothing else."""
+    for key in asked.query.keys() - {"version"}:
+        raise InvalidInputError(f"the query: got {quoted(key)}; expected only 'version'")
     return _whole_number("version", asked.query.get("version", "0"))
 
 
@@ -109,12 +119,14 @@ async def _fill(request: Request, asked: Asked, is_json: bool) -> None:
     for key, text in asked.query.items():
         field = _OPTIONS.fields_by_name.get(key) or _OPTIONS.fields_by_camelcase_name.get(key)
         if key == "version":
-            request.version = version_in(asked)
+            request.version = _whole_number(key, text)
         elif not field:
             expected = listed(["version", *_OPTIONS.fields_by_name])
             raise InvalidInputError(f"the query: got {quoted(key)}; expected one of {expected}")
         elif field.type == field.TYPE_BOOL:
-            merge({key: {"true": True, "false": False}.get(text, text)}, request.options, key)
+            if text not in ("true", "false"):
+                raise InvalidInputError(f"{key}: got {quoted(text)}; expected true or false")
+            setattr(request.options, field.name, text == "true")
         else:
             value = text if field.type == field.TYPE_STRING else _whole_number(key, text)
             setattr(request.options, field.name, value)

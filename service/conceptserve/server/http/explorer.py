@@ -21,7 +21,7 @@ _MEDIA_TYPES = {
     ".js": "text/javascript; charset=utf-8",
     ".svg": "image/svg+xml",
 }
-_TRAINING_SAMPLES = 9
+_TRAINING_SAMPLES = 10
 
 
 def page_files() -> dict[str, tuple[bytes, str]]:

@@ -20,6 +20,8 @@ from conceptserve.server.core import check_batch_size
 from conceptserve.v1 import prediction_pb2 as pb
 from conceptserve.wire import Request
 
+EXAMPLE = '{"input": {"row": {"age": 52}}, "options": {"topK": 3}}'
+
 _Converter = Callable[[Any], Any]
 
 
@@ -55,8 +57,10 @@ def merge(document: object, message: Message, where: str) -> None:
     try:
         json_format.ParseDict(document, message)
     except (json_format.ParseError, ValueError, OverflowError) as error:
-        reason = " ".join(str(error).split())
-        raise InvalidInputError(f"{where}: {reason[:400]}") from None
+        reason = str(error).partition("\n")[0].rstrip(".")
+        raise InvalidInputError(
+            f"{where}: {reason[:300]}; expected the form in /openapi.json, such as {EXAMPLE}"
+        ) from None
 
 
 def _read_input(value: object, message: pb.Input, where: str) -> None:
@@ -64,6 +68,8 @@ def _read_input(value: object, message: pb.Input, where: str) -> None:
         match value:
             case None:
                 return
+            case {"image": str(text)} if text.startswith("data:"):
+                raise InvalidInputError(f"{where}.image: got a data URL; expected its base64 alone")
             case {"row": dict(row), **rest} if not rest:
                 message.row.SetInParent()
                 cells = message.row.fields
@@ -78,6 +84,8 @@ def _read_input(value: object, message: pb.Input, where: str) -> None:
                     message.features.SetInParent()
                     message.features.values.extend(values)
                     return
+    except InvalidInputError:
+        raise
     except (ValueError, OverflowError):  # an integer beyond any float, which the next step names
         message.Clear()
     merge(value, message, where)

@@ -31,7 +31,7 @@ from conceptserve.server.settings import Settings
 
 TIMEOUT_HEADER = "x-timeout-seconds"
 
-_FLUSH_SECONDS = 10  # for the last replies to reach their clients
+_FLUSH_SECONDS = 6  # for the last replies to reach their clients
 _HTTP_STATUSES = {
     StatusCode.INVALID_ARGUMENT: 400,
     StatusCode.UNAUTHENTICATED: 401,
@@ -95,7 +95,8 @@ class HttpTransport:
         """Closes the port, and cancels any calls that remain after a while."""
         self._listener.close()
         self._server.pre_shutdown()
-        await self._server.shutdown(0.01 if self._ledger.active else _FLUSH_SECONDS)
+        # aiohttp spends this twice: on the calls, and then on cancelling them.
+        await self._server.shutdown(0.01 if self._ledger.active else _FLUSH_SECONDS / 2)
 
     async def _handle(self, request: web.BaseRequest) -> web.Response:
         path, verb = request.path, "GET" if request.method == "HEAD" else request.method

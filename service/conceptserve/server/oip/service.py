@@ -135,6 +135,11 @@ def _wanted(request: Any, manifest: Manifest) -> dict[str, Signature]:
         raise InvalidInputError(
             f"outputs: got {quoted(name)}; expected one of {listed(outputs, limit=len(outputs))}"
         )
+    for output in (one for one in request.outputs if "classification" in one.parameters):
+        raise InvalidInputError(
+            f"outputs: got Triton's class count for {quoted(output.name)}; expected none. Ask for "
+            "'label' and 'probability'"
+        )
     return {output.name: outputs[output.name] for output in request.outputs} or outputs
 
 

@@ -93,8 +93,7 @@ class Crew(Collector):
                     )
                 self._replace(worker)
             while self._due and self._due[0] <= monotonic():
-                self._due.pop(0)
-                self._workers = [*self._workers, Worker(self._settings)]
+                self._start()
             ready = [worker.report.ready for worker in self._workers]
             if self._served_at is None and all(ready):
                 log.info("%s, with %d workers", addresses.announcement(), len(ready))
@@ -154,6 +153,16 @@ class Crew(Collector):
                 for worker in ended:
                     worker.close()
         return ended
+
+    def _start(self) -> None:
+        try:
+            self._workers = [*self._workers, Worker(self._settings)]
+        except OSError as error:  # as for want of memory, which is no reason to end the others
+            if self._served_at is None:
+                raise
+            log.error("can't start a worker: %s", error)
+            self._due = sorted([*self._due, monotonic() + _LONGEST_PAUSE])
+        self._due.pop(0)
 
     def _replace(self, worker: Worker) -> None:
         self._pause = 0 if worker.was_ready else min(max(2 * self._pause, 0.5), _LONGEST_PAUSE)
