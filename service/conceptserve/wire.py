@@ -113,6 +113,10 @@ def each_input(inputs: Any) -> Iterable[Input]:
         names = _column_names(inputs.columns)
         rows = inputs.astype(object).where(inputs.notna(), None).itertuples(False, None)
         return (dict(zip(names, row, strict=True)) for row in rows)
+    if _is_pandas(inputs, "Series") and any(
+        isinstance(one, int | float) for one in inputs.dropna()
+    ):
+        raise InvalidInputError("inputs: got a row; expected a DataFrame. predict takes one row")
     # One path or row must not be taken apart as if it were a batch.
     if isinstance(inputs, str | bytes | os.PathLike | Mapping) or not isinstance(inputs, Iterable):
         raise InvalidInputError(
@@ -122,10 +126,6 @@ def each_input(inputs: Any) -> Iterable[Input]:
         raise InvalidInputError(
             f"inputs: got one image, of shape {inputs.shape}; expected several. predict takes one"
         )
-    if _is_pandas(inputs, "Series") and any(
-        isinstance(one, int | float) for one in inputs.dropna()
-    ):
-        raise InvalidInputError("inputs: got a row; expected a DataFrame. predict takes one row")
     return inputs
 
 
