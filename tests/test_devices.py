@@ -56,10 +56,11 @@ def test_only_the_needed_outputs_are_copied_back(runs, models, digit_files):
     model = conceptserve.load(models / "cosine", device="cuda")
     assert {size for size, _ in runs} == {1, 4, 16, 64}  # all warmed up
     concepts = len(model.get_model().concepts)
-    model.predict(digit_files[0], omit_similarity_maps=True)
-    assert runs[-1][1] == [(1, 4), (1, concepts), (1, concepts), (1,)]
+    top = min(concepts, 10)
     model.predict(digit_files[0])
-    assert runs[-1][1] == [(1, 4), (1, concepts), (1, concepts), (1,), (1, concepts, 4, 4)]
+    assert runs[-1][1] == [(1, 4), (1, concepts), (1,), (1, top), (1, top, 4, 4)]
+    model.predict(digit_files[0], label="1")
+    assert runs[-1][1] == [(1, 4), (1, concepts), (1,), (1, concepts, 4, 4)]
 
 
 def test_a_silent_fallback_to_the_cpu_is_noticed(driver, models, monkeypatch, caplog):
