@@ -39,6 +39,7 @@ Precision = Literal["float32", "int8", "fp16"]  # of the backbone; the head is a
 
 DateOrder = Literal["ymd", "dmy", "mdy"]  # "ymd" takes only dates that show their own order
 
+FULL_RANGE: Final = 65535  # the largest value of a 16-bit pixel
 MIN_LEVEL_ROWS: Final = 5  # with fewer in training, what a blank or a code means can't be learned
 
 
@@ -58,6 +59,12 @@ class ImageSpec(Record):
     width: PositiveInt
     channels: Literal[1, 3]
     resize: Literal["stretch"] = "stretch"  # the whole picture, bicubic, with no crop
+    # The value that is white in a 16-bit grey file, such as 4,095 where a sensor has 12 bits.
+    white_level: int = optional(FULL_RANGE, ge=1, le=FULL_RANGE)
+
+    @property
+    def needs_format_2(self) -> bool:
+        return self.white_level != FULL_RANGE
 
     @property
     def tensor_name(self) -> str:
@@ -279,10 +286,10 @@ class Manifest(Record):
 
     def oldest_format(self) -> int:
         """Format 1 ignores the keys that it lacks, so it will do unless the answers need them."""
-        columns = self.input.columns if isinstance(self.input, TableSpec) else ()
+        parts = self.input.columns if isinstance(self.input, TableSpec) else (self.input,)
         is_plain = self.target == TargetSpec() and self.term_order != "rules"
         is_plain &= all(concept.paired_column is None for concept in self.concepts)
-        return 1 if is_plain and not any(column.needs_format_2 for column in columns) else 2
+        return 1 if is_plain and not any(part.needs_format_2 for part in parts) else 2
 
     @model_validator(mode="after")
     def _has_a_whole_target(self) -> Self:
