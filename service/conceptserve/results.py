@@ -51,6 +51,7 @@ class Term:
     similarity_map: SimilarityMap | None
     nearest_exemplar: int | None  # an index into the concept's exemplars
     overridden: bool
+    model_labelled: bool = False  # as the concept is
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -271,6 +272,7 @@ class Concept:
     importance: float | None = None  # its mean absolute contribution in training
     rule: Rule | None = None
     shape: Shape | None = None
+    model_labelled: bool = False  # whether a model, not a person, matched it to its name
 
     def to_dataframe(self) -> "DataFrame":
         """A row for each bin of its shape, with the contributions and the share of the data."""

@@ -194,6 +194,7 @@ class ConceptSpec(Record):
     category: str = ""  # which value of its group the concept represents
     seen: tuple[float, float] | None = None  # the range of its activation in training
     disabled: bool = False
+    model_labelled: bool = optional(False)  # whether a model, not a person, matched it to its name
     importance: float | None = None  # its mean absolute effect on the training examples
     exemplars: tuple[ExemplarSpec, ...] = ()
 
@@ -219,6 +220,7 @@ class NamedConceptSpec(Record):
     # Where an audit finds its labels: a column of the data, or else a value for each class.
     column: str = ""
     by_class: tuple[int, ...] = ()
+    yes_values: tuple[str, ...] = optional(())  # if so, the column's other values mean no
 
     @model_validator(mode="after")
     def _has_right_shapes(self) -> Self:

@@ -10,11 +10,13 @@ from rich.text import Text
 from conceptserve.display.steps import (
     NO_COUNTERFACTUAL,
     alternatives,
+    footnote,
     headline,
     is_path,
     percent,
     reason_lines,
     signed,
+    starred,
     subject,
     uncorrected,
 )
@@ -43,7 +45,7 @@ def show_prediction(console: Console, source: str, prediction: Prediction) -> No
     for warning in prediction.warnings:
         console.print(Text(f"  warning: {warning}", "yellow"))
 
-    rows = [(term.concept_name, _detail(term), term.contribution) for term in explanation.terms]
+    rows = [(starred(term), _detail(term), term.contribution) for term in explanation.terms]
     if is_path(explanation):
         rows = [(f"{'and' if i else 'if '} {row[0]}", *row[1:]) for i, row in enumerate(rows)]
     if not explanation.is_rule:
@@ -79,6 +81,7 @@ def show_prediction(console: Console, source: str, prediction: Prediction) -> No
 
 
 def _advice(prediction: Prediction) -> Iterator[str]:
+    yield from footnote([*prediction.explanation.terms, *prediction.reasons])
     if prediction.reasons:
         yield f"Reasons for {prediction.label}:"
         yield from (f"  {line}" for line in reason_lines(prediction))

@@ -29,16 +29,17 @@ class Layout(NamedTuple):
 
 def terms_frame(explanation: Explanation) -> Any:
     rows, terms = [], iter(explanation.terms)
+    marks = ["model_labelled"] * any(term.model_labelled for term in explanation.terms)
     for step in waterfall(explanation)[:-1]:
         row: dict[str, object] = {"kind": step.kind, "concept_name": step.name}
         if step.kind == "term":
             term = next(terms)
-            row |= {name: getattr(term, name) for name in _TERM_COLUMNS}
+            row |= {name: getattr(term, name) for name in (*_TERM_COLUMNS, *marks)}
             row |= {f"box_{name}": getattr(term.box, name) for name in _BOX_COLUMNS if term.box}
         rows.append(row | {"contribution": step.amount})
     boxes = [f"box_{name}" for name in _BOX_COLUMNS if any(term.box for term in explanation.terms)]
     frame = library("pandas").DataFrame(
-        rows, columns=["kind", *_TERM_COLUMNS, "contribution", *boxes]
+        rows, columns=["kind", *_TERM_COLUMNS, "contribution", *boxes, *marks]
     )
     return frame.astype({"concept_id": "Int64"})
 
@@ -49,6 +50,7 @@ def outcomes_frame(outcomes: Sequence[Outcome], index: Any) -> Any:
     terms = max(map(len, read("explanation.terms.concept_id")), default=0)
     asked = [name for name in _OPTIONAL_COLUMNS if any(read(name))]
     asked += ["rule"] * any(read("explanation.is_rule_list"))
+    asked += ["model_labelled"] * any(map(any, read("explanation.terms.model_labelled")))
     first = predictions[0] if predictions else None
     layout = Layout(terms, asked, *_target_of(first))
     columns = flat_columns(outcomes, layout, missing=math.nan)
@@ -77,6 +79,8 @@ def flat_columns(
         columns["counterfactual"] = [_in_words(one) or missing for one in read("counterfactual")]
     if "rule" in optional:
         columns["rule"] = [names[-1] for names in read("explanation.terms.concept_name")]
+    if "model_labelled" in optional:  # whether any of the row's terms is
+        columns["model_labelled"] = list(map(any, read("explanation.terms.model_labelled")))
     if layout.positive:
         ranked = zip_longest(*read("reasons.concept_name"), fillvalue=missing)
         for rank in range(1, terms + 1):

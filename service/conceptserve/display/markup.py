@@ -15,9 +15,11 @@ from conceptserve.display.steps import (
     UNFAMILIAR,
     alternatives,
     amount,
+    footnote,
     headline,
     reason_lines,
     signed,
+    starred,
     uncorrected,
     waterfall,
 )
@@ -65,22 +67,23 @@ def explanation_html(explanation: Explanation, is_log_odds: bool = False) -> str
         )
         name = f"<b>{escape(step.name)}</b>" if step.kind == "total" else escape(step.name)
         rows.append(_row(name, _muted(step.value), bar, signed(step.amount)))
-    return _block([f"<table>{''.join(rows)}</table>"])
+    return _block([f"<table>{''.join(rows)}</table>", *map(_muted, footnote(explanation.terms))])
 
 
 def predictions_html(outcomes: Sequence[Prediction | ConceptServeError]) -> str:
     rows = [_row("", "<b>label</b>", "<b>largest terms</b>")]
+    shown: list[Term] = []
     for index, one in enumerate(outcomes[:_MAX_ROWS]):
         if isinstance(one, ConceptServeError):
             rows.append(_row(str(index), "failed", _muted(str(one))))
             continue
-        terms = (f"{t.concept_name} {signed(t.contribution)}" for t in _largest(one.explanation))
+        shown += _largest(one.explanation)
+        terms = (f"{starred(t)} {signed(t.contribution)}" for t in _largest(one.explanation))
         label = headline(one) + (" (unfamiliar)" if one.unfamiliar else "")
         rows.append(_row(str(index), escape(label), escape(", ".join(terms))))
     failed = sum(isinstance(one, ConceptServeError) for one in outcomes)
-    return _block(
-        [f"<table>{''.join(rows)}</table>", _muted(f"{len(outcomes)} inputs, {failed} failed")]
-    )
+    notes = [f"{len(outcomes)} inputs, {failed} failed", *footnote(shown)]
+    return _block([f"<table>{''.join(rows)}</table>", *map(_muted, notes)])
 
 
 def _largest(explanation: Explanation) -> tuple[Term, ...]:
@@ -105,15 +108,15 @@ def model_html(model: ModelInfo) -> str:
             width = 240 * (one.importance or 0) / (largest.importance or 1)
             bar = f'<div style="height:14px;width:{width:.1f}px;background:{BLUE}"></div>'
             size = "" if one.importance is None else amount(one.importance)
-            rows.append(_row(str(one.id), escape(one.name), size, bar))
+            rows.append(_row(str(one.id), escape(starred(one)), size, bar))
         lines.append(f"<table>{''.join(rows)}</table>")
     if len(concepts) > MOST_SHOWN:
         lines.append(_muted(f"and {len(concepts) - MOST_SHOWN} more concepts"))
-    return _block(lines)
+    return _block([*lines, *map(_muted, footnote(concepts[:MOST_SHOWN]))])
 
 
 def concept_html(concept: Concept) -> str:
-    facts = ["switched off"] * concept.disabled
+    facts = ["switched off"] * concept.disabled + ["model-labelled"] * concept.model_labelled
     if rule := concept.rule:
         facts.append(f"{rule.outcome} in {rule.support} training rows")
     elif concept.importance is not None:

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from conceptserve.display.extras import library, new_axes
-from conceptserve.display.steps import BLUE, amount, percent
+from conceptserve.display.steps import BLUE, amount, footnote, percent, starred
 from conceptserve.errors import InvalidInputError
 from conceptserve.results import Concept, ModelInfo
 
@@ -34,9 +34,11 @@ def what_it_predicts(model: ModelInfo) -> str:
 
 
 def concepts_frame(model: ModelInfo) -> Any:
+    has_marks = any(one.model_labelled for one in model.concepts)
     rows = [
         {"name": one.name, "group": one.group, "importance": one.importance}
         | (vars(one.rule) if one.rule else {"disabled": one.disabled})
+        | ({"model_labelled": one.model_labelled} if has_marks else {})
         for one in in_order(model)
     ]
     pandas = library("pandas")
@@ -62,8 +64,8 @@ def plot_model(model: ModelInfo, ax: "Axes | None") -> "Axes":
         ax = new_axes(5.5 + 0.075 * widest, 1.2 + 0.3 * len(concepts))
     bars = ax.barh(range(len(sizes)), sizes, height=0.65, color=BLUE)
     ax.bar_label(bars, notes, padding=3, fontsize="small", parse_math=False)
-    ax.set_yticks(range(len(sizes)), [concept.name for concept in concepts], parse_math=False)
-    ax.set(ylim=(len(sizes) - 0.5, -0.5), xlabel=meaning)
+    ax.set_yticks(range(len(sizes)), list(map(starred, concepts)), parse_math=False)
+    ax.set(ylim=(len(sizes) - 0.5, -0.5), xlabel="\n".join([meaning, *footnote(concepts)]))
     ax.margins(x=0.25)
     ax.tick_params(axis="y", length=0)
     ax.spines[["top", "right"]].set_visible(False)

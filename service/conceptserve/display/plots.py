@@ -11,6 +11,7 @@ from conceptserve.display.steps import (
     UNFAMILIAR,
     alternatives,
     amount,
+    footnote,
     headline,
     reason_lines,
     waterfall,
@@ -69,9 +70,11 @@ def plot(prediction: Prediction, ax: "Axes | None", image: Input | None) -> "Axe
     ax.tick_params(axis="y", length=0)
     ax.spines[["top", "right", "left"]].set_visible(False)
     ax.set_title(_title(prediction), loc="left", parse_math=False)
+    below = footnote([*prediction.explanation.terms, *prediction.reasons])
     if prediction.reasons:
-        reasons = "\n".join(["Reasons:", *(fill(line, 70) for line in reason_lines(prediction))])
-        ax.set_xlabel(reasons, loc="left", fontsize="small", parse_math=False)
+        below += ["Reasons:", *(fill(line, 70) for line in reason_lines(prediction))]
+    if below:
+        ax.set_xlabel("\n".join(below), loc="left", fontsize="small", parse_math=False)
     if image is not None:
         divider = library("mpl_toolkits.axes_grid1").make_axes_locatable(ax)
         _mark_patches(divider.append_axes("right", size="100%", pad=0.15), prediction, image)

@@ -1,13 +1,15 @@
 """An explanation as a waterfall: steps from the bias through each term to the logit."""
 
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from conceptserve.results import ClassScore, Explanation, Prediction
+from conceptserve.results import ClassScore, Concept, Explanation, Prediction, Term
 
 Kind = Literal["bias", "term", "remainder", "total"]
 
 UNFAMILIAR = "Unlike the training data, so the label and its explanation are unreliable."
 NO_COUNTERFACTUAL = "Found no small set of changes that flips the label."
+MODEL_LABELLED = "* Model-labelled, so the name may be wrong."
 # Blue and orange stay distinct under every common kind of colour blindness.
 BLUE, ORANGE, GREY = "#3b7ddd", "#d9741a", "#7b8696"
 
@@ -31,12 +33,22 @@ def waterfall(explanation: Explanation, is_log_odds: bool = False) -> list[Step]
     for rank, term in enumerate(explanation.terms):
         word = ("and " if rank else "if ") if is_path(explanation) else ""
         value = f"{term.value} (set)" if term.overridden else term.value
-        steps.append(Step("term", word + term.concept_name, value, total, term.contribution))
+        steps.append(Step("term", word + starred(term), value, total, term.contribution))
         total += term.contribution
     if explanation.remainder:
         steps.append(Step("remainder", "other terms", "", total, explanation.remainder))
     name = f"log-odds of {explanation.label}" if is_log_odds else subject(explanation)
     return [*steps, Step("total", name, "", 0, explanation.logit)]
+
+
+def starred(one: Term | Concept) -> str:
+    """Its name, with a star if it is model-labelled. Show the `footnote` with it."""
+    return (one.concept_name if isinstance(one, Term) else one.name) + "*" * one.model_labelled
+
+
+def footnote(shown: Iterable[Term | Concept]) -> list[str]:
+    """The line that explains the stars, if there are any."""
+    return [MODEL_LABELLED] if any(one.model_labelled for one in shown) else []
 
 
 def is_path(explanation: Explanation) -> bool:
@@ -81,8 +93,7 @@ def alternatives(prediction: Prediction) -> str:
 
 def reason_lines(prediction: Prediction) -> list[str]:
     return [
-        f"{rank}. {one.concept_name} ({one.value})"
-        for rank, one in enumerate(prediction.reasons, 1)
+        f"{rank}. {starred(one)} ({one.value})" for rank, one in enumerate(prediction.reasons, 1)
     ]
 
 

@@ -42,6 +42,8 @@ class Explainer:
         self._reasons = None if self._target.positive is None else Reasons(manifest, kind)
         self._names = np.array([concept.name for concept in manifest.concepts], object)
         self._groups = np.array([concept.group for concept in manifest.concepts], object)
+        marks = np.array([concept.model_labelled for concept in manifest.concepts])
+        self._model_labelled = marks if marks.any() else None  # a constant is faster to encode
         always = np.isin(self._groups, manifest.always_shown)
         self._term_bytes = 36 + sum(map(len, self._names + self._groups)) // len(self._names)
         self._always = always if always.any() else None
@@ -129,6 +131,7 @@ class Explainer:
     ) -> Repeated:
         overrides = options.overrides
         overridden = self._overridden(parts.concept_ids, overrides) if overrides else False
+        marks = self._model_labelled
         terms = {
             "concept_id": parts.concept_ids,
             "concept_name": names[parts.concept_ids],
@@ -139,6 +142,7 @@ class Explainer:
             "contribution": parts.contributions,
             **self._locations.of(outputs, batch, parts, overridden, options.maps),
             "overridden": overridden,
+            "model_labelled": False if marks is None else marks[parts.concept_ids],
         }
         return Repeated(Struct(Term, terms), parts.offsets)
 

@@ -74,4 +74,5 @@ def _concept(index: int, spec: ConceptSpec) -> pb.Concept:
         disabled=spec.disabled,
         importance=spec.importance,
         rule=rule,
+        model_labelled=spec.model_labelled,
     )

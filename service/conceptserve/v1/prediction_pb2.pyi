@@ -202,7 +202,7 @@ class Explanation(_message.Message):
     def __init__(self, label: _Optional[str] = ..., against: _Optional[str] = ..., logit: _Optional[float] = ..., bias: _Optional[float] = ..., terms: _Optional[_Iterable[_Union[Term, _Mapping]]] = ..., remainder: _Optional[float] = ..., tolerance: _Optional[float] = ..., is_rule: bool = ..., is_rule_list: bool = ..., probability: _Optional[float] = ..., is_value: bool = ...) -> None: ...
 
 class Term(_message.Message):
-    __slots__ = ("concept_id", "concept_name", "group", "value", "activation", "relevance", "contribution", "box", "similarity_map", "nearest_exemplar", "overridden")
+    __slots__ = ("concept_id", "concept_name", "group", "value", "activation", "relevance", "contribution", "box", "similarity_map", "nearest_exemplar", "overridden", "model_labelled")
     CONCEPT_ID_FIELD_NUMBER: _ClassVar[int]
     CONCEPT_NAME_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
@@ -214,6 +214,7 @@ class Term(_message.Message):
     SIMILARITY_MAP_FIELD_NUMBER: _ClassVar[int]
     NEAREST_EXEMPLAR_FIELD_NUMBER: _ClassVar[int]
     OVERRIDDEN_FIELD_NUMBER: _ClassVar[int]
+    MODEL_LABELLED_FIELD_NUMBER: _ClassVar[int]
     concept_id: int
     concept_name: str
     group: str
@@ -225,7 +226,8 @@ class Term(_message.Message):
     similarity_map: SimilarityMap
     nearest_exemplar: int
     overridden: bool
-    def __init__(self, concept_id: _Optional[int] = ..., concept_name: _Optional[str] = ..., group: _Optional[str] = ..., value: _Optional[str] = ..., activation: _Optional[float] = ..., relevance: _Optional[float] = ..., contribution: _Optional[float] = ..., box: _Optional[_Union[Box, _Mapping]] = ..., similarity_map: _Optional[_Union[SimilarityMap, _Mapping]] = ..., nearest_exemplar: _Optional[int] = ..., overridden: bool = ...) -> None: ...
+    model_labelled: bool
+    def __init__(self, concept_id: _Optional[int] = ..., concept_name: _Optional[str] = ..., group: _Optional[str] = ..., value: _Optional[str] = ..., activation: _Optional[float] = ..., relevance: _Optional[float] = ..., contribution: _Optional[float] = ..., box: _Optional[_Union[Box, _Mapping]] = ..., similarity_map: _Optional[_Union[SimilarityMap, _Mapping]] = ..., nearest_exemplar: _Optional[int] = ..., overridden: bool = ..., model_labelled: bool = ...) -> None: ...
 
 class Box(_message.Message):
     __slots__ = ("x", "y", "width", "height")
@@ -407,20 +409,22 @@ class Column(_message.Message):
     def __init__(self, name: _Optional[str] = ..., categories: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Concept(_message.Message):
-    __slots__ = ("id", "name", "group", "disabled", "importance", "rule")
+    __slots__ = ("id", "name", "group", "disabled", "importance", "rule", "model_labelled")
     ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
     DISABLED_FIELD_NUMBER: _ClassVar[int]
     IMPORTANCE_FIELD_NUMBER: _ClassVar[int]
     RULE_FIELD_NUMBER: _ClassVar[int]
+    MODEL_LABELLED_FIELD_NUMBER: _ClassVar[int]
     id: int
     name: str
     group: str
     disabled: bool
     importance: float
     rule: Rule
-    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., group: _Optional[str] = ..., disabled: bool = ..., importance: _Optional[float] = ..., rule: _Optional[_Union[Rule, _Mapping]] = ...) -> None: ...
+    model_labelled: bool
+    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., group: _Optional[str] = ..., disabled: bool = ..., importance: _Optional[float] = ..., rule: _Optional[_Union[Rule, _Mapping]] = ..., model_labelled: bool = ...) -> None: ...
 
 class Rule(_message.Message):
     __slots__ = ("support", "outcome")

@@ -1,7 +1,7 @@
 // The panel that asks the server about an input, and shows its answer.
 
 import { correctedRow, counterfactual, namedConcepts, termControl } from "./corrections.js";
-import { button, fill, h, note, options, percent, plain, section } from "./dom.js";
+import { button, fill, h, modelLabelled, note, options, percent, plain, section } from "./dom.js";
 import { gallery, looksLike } from "./exemplars.js";
 import { inWords, reasons, thresholdOf, verdict } from "./verdict.js";
 import { waterfall } from "./waterfall.js";
@@ -158,7 +158,7 @@ function comparison(model, reply, ask) {
 }
 
 const examples = (model, term, reply) => [
-  h("h4", {}, term.conceptName, " ", h("span.value", {}, term.value)),
+  h("h4", {}, term.conceptName, " ", h("span.value", {}, term.value), modelLabelled(term)),
   termExamples(model, term, reply),
 ];
 

@@ -1,6 +1,6 @@
 // Every concept of a model, a page at a time, with a search.
 
-import { button, fill, h, note } from "./dom.js";
+import { button, fill, h, modelLabelled, note } from "./dom.js";
 import { gallery } from "./exemplars.js";
 import { inOrder, overview } from "./overview.js";
 
@@ -14,7 +14,7 @@ export function conceptBrowser(model) {
   function card({ id, name, group, disabled }) {
     if (!cards.has(id)) {
       const aside = !name.startsWith(group) && h("span.value", {}, group);
-      const title = h("h3", {}, name, " ", aside, disabled && h("span.tag", {}, "switched off"));
+      const title = h("h3", {}, name, " ", aside, disabled && h("span.tag", {}, "switched off"), modelLabelled(model.concepts[id]));
       cards.set(id, h("li.panel", {}, title, gallery(model, id)));
     }
     return cards.get(id);

@@ -1,6 +1,6 @@
 // Controls that set a concept, and what the server suggests changing.
 
-import { button, h, note, options, percent, plain, section } from "./dom.js";
+import { button, h, modelLabelled, note, options, percent, plain, section } from "./dom.js";
 import { columnField, valueOf } from "./inputs.js";
 
 // `correct` takes a list of { intervention, text }, and replaces any of the same names.
@@ -66,7 +66,8 @@ export function namedConcepts(model, reply, correct) {
   const rows = model.namedConcepts.map((named) => {
     const doubted = named.name === first?.conceptName && first.expectedChange >= 0.005;
     const right = named.accuracy !== undefined && `right ${Math.round(100 * named.accuracy)}% of the time`;
-    const name = h("span", {}, named.name, doubted && h("span.tag", {}, "check first"));
+    const mark = modelLabelled(model.concepts[named.conceptIds[0]]);
+    const name = h("span", {}, named.name, mark, doubted && h("span.tag", {}, "check first"));
     return h("label", {}, name, choice(named, "named", reply, correct), h("span.value", {}, right));
   });
   return (

@@ -58,3 +58,7 @@ export function percent(share) {
   if (share >= 0.9995) return ">99.9%";
   return share < 0.0005 ? "<0.1%" : `${(100 * share).toFixed(1)}%`;
 }
+
+// The tag of a concept or a term that a model, and not a person, matched to its name.
+export const modelLabelled = (one) =>
+  one?.modelLabelled && h("span.tag", { title: "A model matched it to this name, which may be wrong." }, "model-labelled");

@@ -1,6 +1,6 @@
 // What shows a concept: its shape, or its training examples, alone or beside the input.
 
-import { fill, h, note, signed } from "./dom.js";
+import { fill, h, modelLabelled, note, signed } from "./dom.js";
 import { figure, view } from "./pictures.js";
 import { shapeView } from "./shapes.js";
 
@@ -66,6 +66,6 @@ export function looksLike(model, input, terms) {
         : note(NONE),
     ]);
     const amount = h("span.amount", {}, signed(term.contribution));
-    return [h("h4", {}, name, " ", h("span.value", {}, term.value), amount), pairs];
+    return [h("h4", {}, name, " ", h("span.value", {}, term.value), modelLabelled(term), amount), pairs];
   });
 }

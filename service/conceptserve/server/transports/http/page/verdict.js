@@ -1,6 +1,6 @@
 // What the model answered: a class, a decision with its threshold, several labels, or a number.
 
-import { h, note, percent, plain, section, signed } from "./dom.js";
+import { h, modelLabelled, note, percent, plain, section, signed } from "./dom.js";
 
 const score = ({ label, probability }) => ({ name: label, value: percent(probability) });
 
@@ -44,8 +44,8 @@ export function verdict(model, reply) {
 }
 
 export function reasons(reply) {
-  const line = ({ conceptName, value, contribution }) =>
-    h("li", {}, h("b", {}, conceptName), " ", h("span.value", {}, `${value} (${signed(contribution)})`));
+  const line = (term) =>
+    h("li", {}, h("b", {}, term.conceptName), " ", h("span.value", {}, `${term.value} (${signed(term.contribution)})`), modelLabelled(term));
   return (
     reply.reasons.length > 0 &&
     section(

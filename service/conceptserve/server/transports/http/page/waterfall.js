@@ -1,6 +1,6 @@
 // The sum, as steps from the bias through each term to the logit.
 
-import { button, h, note, plain, signed } from "./dom.js";
+import { button, h, modelLabelled, note, plain, signed } from "./dom.js";
 
 // `open` is the id of the concept whose `details(term)` show, and `toggle(id)` changes it.
 // `threshold` is the probability from which the explained label is predicted, if it has one.
@@ -30,7 +30,7 @@ export function waterfall(explanation, { open, toggle, details, threshold }) {
   const row = ({ term, name, value, amount, from, to, kind }) => {
     const place = { left: share(Math.min(from, to) - low), width: share(Math.abs(amount)) };
     const cells = [
-      h("span.name", {}, h("span", {}, name), " ", h("span.value", {}, value), term?.overridden && h("span.tag", {}, "set")),
+      h("span.name", {}, h("span", {}, name), " ", h("span.value", {}, value), term?.overridden && h("span.tag", {}, "set"), modelLabelled(term)),
       h(
         "span.track",
         { "aria-hidden": true },
