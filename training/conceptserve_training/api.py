@@ -18,6 +18,7 @@ from conceptserve.tables.table import Hints
 from conceptserve_training import progress
 from conceptserve_training.data.dataset import Dataset
 from conceptserve_training.data.layouts.frame import FRAME_NAME, DataFrame
+from conceptserve_training.data.phrases import parse_phrases, read_phrases
 from conceptserve_training.data.sources import read_source
 from conceptserve_training.distributed import SINGLE_PROCESS, Ranks, process_group
 from conceptserve_training.exporting.exporter import export_bundle
@@ -64,6 +65,7 @@ def train(
     monotone: Mapping[str, Literal["up", "down"]] | None = None,
     fixed: Sequence[str] | None = None,
     class_concepts: StrPath | None = None,
+    concept_names: StrPath | Sequence[str] | None = None,
     concepts_from: StrPath | None = None,
     recipe: StrPath | None = None,
     settings: Mapping[str, object] | None = None,
@@ -81,8 +83,9 @@ def train(
     arguments from `sheet` to `fixed` override the settings of the same names.
 
     `class_concepts` is a table of concept labels by class, and `concepts_from` is a cbm's
-    checkpoint. `baseline` also trains a black box. `resume` continues an unfinished run. With
-    `exemplars=False` the bundle holds no training examples.
+    checkpoint. `concept_names` is a file of phrases, or its lines, from which a pretrained model
+    labels a cbm's concepts. `baseline` also trains a black box. `resume` continues an unfinished
+    run. With `exemplars=False` the bundle holds no training examples.
 
     The checkpoint is written before the export, so a failed export loses no training. Under
     torchrun, every process calls this function, and only the first one writes files.
@@ -96,6 +99,10 @@ def train(
         "positive": None if positive is None else as_text(positive),  # it may be True, or 1.0
     }
     settings |= {key: value for key, value in given.items() if value is not None}
+    if isinstance(concept_names, str | os.PathLike):
+        settings["phrases"] = list(map(str, read_phrases(Path(concept_names))))
+    elif concept_names is not None:
+        settings["phrases"] = list(map(str, parse_phrases(list(concept_names), "concept_names")))
     data = Path(data).resolve() if isinstance(data, str | os.PathLike) else data
     hints, place = Hints(tuple(columns), decimal), choose_device(device)
     name = checked_name(_default_name(data) if name is None else name)
@@ -104,7 +111,7 @@ def train(
     with process_group(place) as ranks, deterministic(place):
         earlier = ranks.broadcast(lambda: unfinished_runs(checkpoints, name) if resume else [])
         model, dataset, run = prepare_run(
-            family_type, data, hints, name, label, settings, by_class, cbm, earlier
+            family_type, data, hints, name, label, settings, by_class, cbm, earlier, str(place)
         )
         if len(set(ranks.all_gather((run.data_sha256, str(run.recipe))))) > 1:
             raise InvalidInputError(

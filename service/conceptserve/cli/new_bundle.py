@@ -25,6 +25,7 @@ _AGREEMENTS = {
     "top_five_agreement": "of the top five",
 }
 _ROUTINE = {*_AGREEMENTS, *SCORE_NAMES, "onnx_logit_difference", "temperature", "unfamiliar_share"}
+_ROUTINE |= {"dropped_phrases", "mean_phrase_auc"}
 _ROUTINE |= {f"{whose}_{score}" for whose in _COMPARISONS for score in SCORE_NAMES}
 
 
@@ -38,6 +39,7 @@ def report_bundle(path: Path, as_json: bool) -> None:
     if as_json:
         header = {"bundle": str(path), "model": bundle.name, "version": bundle.version}
         body = {"concepts": len(manifest.concepts), "metrics": metrics}
+        body["model_labelled"] = sum(concept.model_labelled for concept in manifest.concepts)
         typer.echo(json.dumps(header | body | {"previous": last and dataclasses.asdict(last)}))
         return
     typer.echo(f"\nWrote {path}, with {len(manifest.concepts)} concepts. From the ONNX file:")
@@ -50,6 +52,7 @@ def report_bundle(path: Path, as_json: bool) -> None:
     if manifest.precision != "float32":
         shares = ", ".join(f"{metrics[key]:.1%} {words}" for key, words in _AGREEMENTS.items())
         typer.echo(f"  {manifest.precision} agrees with float32 on {shares}")
+    _report_phrases(manifest)
     for key, value in metrics.items():
         bare = key.removeprefix("val_").removeprefix("test_").removeprefix("cv_")
         also_on_test = key.startswith("val_") and f"test_{bare}" in metrics
@@ -76,6 +79,28 @@ def _report_split(split: str, count: int, manifest: "Manifest") -> None:
     typer.echo(f"  {split:<4} {first} {where}" + f" ({comparisons})" * bool(comparisons))
     if others:
         typer.echo(f"       {', '.join(others)}")
+
+
+def _report_phrases(manifest: "Manifest") -> None:
+    if not (count := sum(concept.model_labelled for concept in manifest.concepts)):
+        return
+    metrics, labeller = manifest.metrics, manifest.provenance.recipe.get("labeller")
+    by = f" by {labeller}" if labeller else ""
+    typer.echo(f"  The concepts are model-labelled{by}, so their names may be wrong.")
+    fits = [key.partition("/")[2] for key in metrics if key.startswith("val_phrase_fit/")]
+    if not fits:  # its concepts come from another model
+        return
+    if dropped := sorted(set(fits) - {concept.name for concept in manifest.concepts}):
+        typer.echo(f"  Dropped {len(dropped)} of {len(fits)} phrases: {listed(dropped, limit=3)}.")
+    split = next((name for name in ("test", "val") if f"{name}_mean_phrase_auc" in metrics), None)
+    if split is None:
+        typer.echo("  None could be checked against true labels, and accuracy doesn't check them.")
+        return
+    checked = sum(key.startswith(f"{split}_phrase_auc/") for key in metrics)
+    typer.echo(
+        f"  {checked} of {count} have true labels, with a mean {split} AUC of "
+        f"{metrics[f'{split}_mean_phrase_auc']:.2f}. `conceptserve audit` gives each one's."
+    )
 
 
 def _report_differences(last: "Differences", metrics: dict[str, float]) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -11,6 +11,9 @@ from conceptserve.cli.table_options import Columns, DecimalMark, Sheet, hints_fr
 from conceptserve.cli.training import AsJson, BundlePath, Data, needing_the_train_extra
 from conceptserve.display.score_text import headline_scores, score_text
 from conceptserve.errors import InvalidInputError
+
+if TYPE_CHECKING:
+    from conceptserve_training.revise.name_suggestions import NameSuggestions
 
 Out = Annotated[Path | None, typer.Option(help="Write to OUT/NAME/VERSION, not beside the bundle.")]
 
@@ -46,9 +49,27 @@ def enroll(
 def rename(
     bundle: BundlePath,
     names: Annotated[
-        list[str],
-        typer.Argument(metavar="OLD NEW...", help="Pairs of a name or id, and its new name."),
-    ],
+        list[str] | None,
+        typer.Argument(
+            metavar="OLD NEW...",
+            help="Pairs of a name or id, and its new name. With --suggest, the concepts to "
+            "suggest names for; by default, all.",
+        ),
+    ] = None,
+    suggest: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Phrases, one on each line. A pretrained model picks those that fit each "
+            "concept's exemplars.",
+        ),
+    ] = None,
+    apply: Annotated[
+        bool, typer.Option("--apply", help="Take the best suggestions, marked as model-labelled.")
+    ] = False,
+    labeller: Annotated[
+        str | None, typer.Option(help="The image-text model that suggests: a name or a folder.")
+    ] = None,
     out: Out = None,
     as_json: AsJson = False,
 ) -> None:
@@ -57,17 +78,44 @@ def rename(
     This writes the model's next version, whose predictions are the same.
 
     \b
-    Example:
+    Examples:
       conceptserve rename exported/flowers "daisy #1" "white petals" 7 "yellow centre"
+      conceptserve rename exported/flowers --suggest phrases.txt
     """
     from conceptserve_training.revise import renaming
 
-    if len(names) % 2:
+    names = names or []
+    if suggest:
+        with needing_the_train_extra():
+            from conceptserve_training.revise.name_suggestions import suggest_names
+
+            found = suggest_names(bundle, suggest, names, labeller, apply, out)
+        if as_json:
+            typer.echo(json.dumps(dataclasses.asdict(found), default=str))
+        else:
+            _report_suggestions(found)
+        return
+    if apply or labeller:
+        flag = "--apply" if apply else "--labeller"
+        raise InvalidInputError(f"got {flag} without --suggest; expected --suggest FILE as well")
+    if len(names) % 2 or not names:
         raise InvalidInputError(
             f"got {len(names)} names; expected pairs of OLD NEW, with quotes around any spaces"
         )
     path = renaming.rename(bundle, list(zip(names[::2], names[1::2], strict=True)), out)
     typer.echo(json.dumps({"bundle": str(path)}) if as_json else f"Wrote {path}.")
+
+
+def _report_suggestions(found: "NameSuggestions") -> None:
+    typer.echo(f"Model-labelled suggestions from {found.labeller}, with their similarities:")
+    for one in found.suggestions:
+        phrases = "; ".join(f"{phrase} ({score:.3f})" for phrase, score in one.phrases.items())
+        typer.echo(f"  {one.id:>3}  {one.name}: {phrases}")
+    typer.echo("A phrase is suggested even if none fits, so check each against the exemplars.")
+    if found.bundle:
+        typer.echo(f"Wrote {found.bundle}, where these names are marked as model-labelled.")
+    else:
+        typer.echo("Nothing was renamed. To take the first phrase for each, add --apply.")
 
 
 def disable(

@@ -77,6 +77,13 @@ def train(
     class_concepts: Annotated[
         Path | None, typer.Option(help="cbm and whitening: a table of concept labels by class.")
     ] = None,
+    concept_names: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="cbm: phrases, one on each line. A pretrained model labels the data with them.",
+        ),
+    ] = None,
     concepts_from: Annotated[
         Path | None, typer.Option(help="senn: use the concepts of this cbm's checkpoint.")
     ] = None,
@@ -113,6 +120,7 @@ def train(
       conceptserve train gam loans.csv --label status --positive bad --costs 5,1
       conceptserve train senn patients.csv --label diagnosis --set robustness=0.3
       conceptserve train cbm cells/labels.csv --concepts nucleus,granules --baseline
+      conceptserve train cbm birds/ --concept-names phrases.txt
     """
     settings = dict(map(_parse_assignment, assignments or []))
     if concepts is not None:
@@ -143,6 +151,7 @@ def train(
         resume=resume,
         device=device,
         class_concepts=class_concepts,
+        concept_names=concept_names,
         concepts_from=concepts_from,
         recipe=recipe,
         baseline=baseline,

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import KFold, cross_val_predict
 from sklearn.preprocessing import OneHotEncoder
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
@@ -17,7 +18,11 @@ from conceptserve.targets.registry import target_of
 from conceptserve_training import progress
 from conceptserve_training.audit.subject import Subject
 from conceptserve_training.data.concepts import MISSING
-from conceptserve_training.evaluation.named_concepts import concept_labels, corrected
+from conceptserve_training.evaluation.named_concepts import (
+    concept_labels,
+    corrected,
+    is_model_labelled,
+)
 from conceptserve_training.targets.target import Target
 
 _MIN_EXAMPLES = 30  # fully labelled ones, to measure leakage
@@ -34,6 +39,9 @@ class ConceptFigures:
     # How far its activations move when a cell is hidden: a few examples × rows × columns.
     occlusion: list[list[list[float]]]
     columns: dict[str, float]  # for a table: those that move it most, with their shares
+    model_labelled: bool = False
+    positives: int | None = None  # for a yes-or-no concept: the examples labelled yes
+    auc: float | None = None  # for the same, if both values occur
 
 
 @dataclass(frozen=True)
@@ -75,6 +83,8 @@ def measure_named(subject: Subject) -> NamedFigures:
         truth, guess = labels[known, index], guesses[known, index]
         recalls = [(guess[truth == value] == value).mean() for value in np.unique(truth)]
         occlusion, columns = subject.kind.summarise_occlusion(moves[..., ids].sum(-1))
+        is_yes_or_no = len(ids) == 1 and not manifest.concepts[ids[0]].category
+        has_auc, own = is_yes_or_no and len(recalls) > 1, subject.activations[known, ids[0]]
         concepts[named.name] = ConceptFigures(
             labelled=len(truth),
             accuracy=float((truth == guess).mean()) if len(truth) else None,
@@ -83,6 +93,9 @@ def measure_named(subject: Subject) -> NamedFigures:
             chance=1 / len(recalls) if len(recalls) > 1 else None,
             occlusion=occlusion,
             columns=columns,
+            model_labelled=is_model_labelled(manifest, named),
+            positives=int(truth.sum()) if is_yes_or_no else None,
+            auc=float(roc_auc_score(truth, own)) if has_auc else None,
         )
     in_use = [named.name in concepts for named in manifest.named_concepts]
     soft = subject.accuracy(subject.outputs[LOGITS])

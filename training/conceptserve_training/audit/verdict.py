@@ -15,6 +15,7 @@ from conceptserve_training.targets.target import Target
 
 _MIN_EXAMPLES = 50
 _MIN_EVENTS = 5  # of a class, before it means anything that the model never predicts it
+_MIN_PHRASE_AUC = 0.7
 
 
 def with_verdict(report: Report, subject: Subject) -> Report:
@@ -24,6 +25,7 @@ def with_verdict(report: Report, subject: Subject) -> Report:
     findings += _check_gallery(report, manifest)
     findings += _check_patches(report.patches) if report.patches else ()
     findings += _check_named(report.named, manifest, target) if report.named else ()
+    findings += _check_model_labelled(report.named, manifest)
     for column, figures in report.protected.items():
         findings += _check_groups(column, figures, target)
     findings.sort(key=lambda finding: finding.level != "problem")
@@ -151,7 +153,8 @@ def _check_patches(patches: PatchFigures) -> Iterator[Finding]:
 
 
 def _check_named(named: NamedFigures, manifest: Manifest, target: Target) -> Iterator[Finding]:
-    if named.leakage is None and named.corrections is None:
+    are_phrases = any(concept.model_labelled for concept in named.concepts.values())
+    if named.leakage is None and named.corrections is None and not are_phrases:
         message = "The data has no concept labels, so their accuracy and leakage weren't measured."
         yield _finding("labels", message)
     if (leak := named.leakage) and leak.excess > max(0.02, 3 * leak.excess_error):
@@ -161,7 +164,10 @@ def _check_named(named: NamedFigures, manifest: Manifest, target: Target) -> Ite
             f"and the labelled concepts allow only {target.credit_in_words(allowed)}."
         )
         # Hard concepts that were trained without the class can't carry anything else about it.
-        if recipe.get("hard") is True and recipe.get("mode") != "joint":
+        if are_phrases:
+            message = f"The model-labelled concepts carry more than their names say: {gap}"
+            yield _finding("leakage", message, is_problem=True)
+        elif recipe.get("hard") is True and recipe.get("mode") != "joint":
             yield _finding("leakage", f"The concept labels may be noisy: {gap}")
         else:
             message = (
@@ -176,12 +182,36 @@ def _check_named(named: NamedFigures, manifest: Manifest, target: Target) -> Ite
             f"{target.credit_name}, so the concepts may carry more than their names say.",
         )
     judged = {name: concept for name, concept in named.concepts.items() if concept.labelled}
-    if poor := [name for name, concept in judged.items() if _is_poor(concept)]:
+    poor = [name for name, concept in judged.items() if _is_poor(concept)]
+    if poor and not are_phrases:  # a phrase has no threshold for yes, so its AUC judges it
         message = (
             f"{len(poor)} of {len(judged)} named concepts are little better than a guess: "
             f"{listed(poor, limit=5)}."
         )
         yield _finding("concept accuracy", message, is_problem=len(poor) > len(judged) / 2)
+
+
+def _check_model_labelled(named: NamedFigures | None, manifest: Manifest) -> Iterator[Finding]:
+    """Only true labels can confirm such a name, as unrelated phrases classify nearly as well."""
+    names = [one.name for one in manifest.concepts if one.model_labelled and not one.disabled]
+    # A concept's figures are under the name by which it is corrected, which `rename` keeps equal.
+    figures = named.concepts if named else {}
+    areas = {n: one.auc for n in names if (one := figures.get(n)) and one.auc is not None}
+    if poor := sorted((n for n in areas if areas[n] < _MIN_PHRASE_AUC), key=areas.__getitem__):
+        worst = ", ".join(f"{name!r} ({areas[name]:.2f})" for name in poor[:5])
+        more = f" and {len(poor) - 5} more" if len(poor) > 5 else ""
+        message = (
+            f"{len(poor)} of the {len(areas)} model-labelled concepts that have true labels agree "
+            f"poorly with them, with an AUC under {_MIN_PHRASE_AUC}: {worst}{more}. Reword or "
+            "disable them."
+        )
+        yield _finding("agreement", message, is_problem=len(poor) > len(areas) / 2)
+    if unchecked := [name for name in names if name not in areas]:
+        message = (
+            f"{len(unchecked)} of {len(names)} model-labelled concepts couldn't be checked against "
+            f"true labels, so their names may be wrong: {listed(unchecked, limit=5)}."
+        )
+        yield _finding("model-labelled", message)
 
 
 def _is_poor(concept: ConceptFigures) -> bool:

@@ -1,13 +1,13 @@
 """Concept labels, given for each example or for each class."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from conceptserve.bundle.manifest import Record
+from conceptserve.bundle.manifest import Record, optional
 from conceptserve.errors import InvalidInputError, listed, quoted
 from conceptserve.tables.cells import NO_OR_YES, canonical, is_missing, matches, parse_number
 from conceptserve.tables.table import Table
@@ -23,21 +23,39 @@ _MAX_VALUES = 30
 class NamedConcept(Record):
     name: str
     values: tuple[str, ...] = ()  # empty if it is simply absent (0) or present (1)
+    # For a phrase: the column of its true labels, and the values there that mean yes.
+    column: str = optional("")
+    yes_values: tuple[str, ...] = optional(())
 
     def index(self, cells: Sequence[str]) -> list[int]:
         known = {canonical(value): i for i, value in enumerate(self.values)} or NO_OR_YES
-        found = {cell: known.get(canonical(_tidy(cell)), MISSING) for cell in set(cells)}
+        if yes := set(map(comparable, self.yes_values)):
+            values = (comparable(cell) for cell in set(cells) if not is_missing(cell))
+            known = {value: int(value in yes) for value in values}
+        found = {cell: known.get(comparable(cell), MISSING) for cell in set(cells)}
         return [found[cell] for cell in cells]
+
+    def tied_labels(self, examples: Sequence[Example]) -> list[int]:
+        """A phrase's true labels. They are all MISSING if the data lacks its column."""
+        rows = [example.cells or {} for example in examples]
+        column = column_like(self.column, dict.fromkeys(name for row in rows for name in row))
+        return self.index([row.get(column, "") if column else "" for row in rows])
 
 
 class Vocabulary(Record):
     concepts: tuple[NamedConcept, ...]
     by_class: tuple[tuple[int, ...], ...] = ()  # classes × concepts; empty if given by example
+    model_labelled: bool = optional(False)  # if so, true labels only ever check the concepts
 
     def encode(self, examples: Sequence[Example], labels: np.ndarray) -> np.ndarray:
         """Examples × concepts. An empty cell, or a value not seen in training, is MISSING."""
+        if self.model_labelled:
+            own = np.array([concept.tied_labels(examples) for concept in self.concepts]).T
+            if not self.by_class:
+                return own
+            return np.where(np.any(np.array(self.by_class) != MISSING, 0), self._of(labels), own)
         if self.by_class:
-            return np.take(np.array(self.by_class, np.int64), labels, axis=0)
+            return self._of(labels)
         columns = []
         for concept in self.concepts:
             cells = [(example.cells or {}).get(concept.name, "") for example in examples]
@@ -51,11 +69,16 @@ class Vocabulary(Record):
         return np.array(columns, np.int64).T.copy()
 
     def add_labels(self, dataset: Dataset) -> Dataset:
+        if self.model_labelled:
+            return dataset
         splits = {
             name: replace(split, concepts=self.encode(split.examples, split.labels))
             for name, split in dataset.splits.items()
         }
         return replace(dataset, splits=splits)
+
+    def _of(self, classes: np.ndarray) -> np.ndarray:
+        return np.take(np.array(self.by_class, np.int64), classes, axis=0)
 
 
 def concepts_by_example(examples: Sequence[Example], wanted: Sequence[str]) -> Vocabulary:
@@ -71,6 +94,18 @@ def concepts_by_example(examples: Sequence[Example], wanted: Sequence[str]) -> V
 
 def concepts_by_class(path: Path, classes: Sequence[str], wanted: Sequence[str]) -> Vocabulary:
     """Reads a table with classes in its first column. By default every other one is a concept."""
+    rows = class_rows(path, classes)
+    concepts = _profile(rows, match_columns(wanted or ["*"], list(rows[0])))
+    columns = [concept.index([row[concept.name] for row in rows]) for concept in concepts]
+    labels = tuple(zip(*columns, strict=True))
+    counts = Counter(labels)
+    if ambiguous := [name for name, own in zip(classes, labels, strict=True) if counts[own] > 1]:
+        progress.say(f"Each of {listed(ambiguous)} has the same concepts as another class.")
+    return Vocabulary(concepts=concepts, by_class=labels)
+
+
+def class_rows(path: Path, classes: Sequence[str]) -> list[dict[str, str]]:
+    """Each class's row, without the first column."""
     if not path.is_file():
         raise InvalidInputError(f"{path} doesn't exist; expected a CSV file with one row per class")
     by_class: dict[str, dict[str, str]] = {}
@@ -85,14 +120,18 @@ def concepts_by_class(path: Path, classes: Sequence[str], wanted: Sequence[str])
             f"{path} has no row for {listed(absent)}; expected every class in its first column, "
             f"which holds {listed(by_class, absent[0]) or 'nothing'}"
         )
-    rows = [by_class[canonical(name)] for name in classes]
-    concepts = _profile(rows, match_columns(wanted or ["*"], list(rows[0])))
-    columns = [concept.index([row[concept.name] for row in rows]) for concept in concepts]
-    labels = tuple(zip(*columns, strict=True))
-    counts = Counter(labels)
-    if ambiguous := [name for name, own in zip(classes, labels, strict=True) if counts[own] > 1]:
-        progress.say(f"Each of {listed(ambiguous)} has the same concepts as another class.")
-    return Vocabulary(concepts=concepts, by_class=labels)
+    return [by_class[canonical(name)] for name in classes]
+
+
+def column_like(wanted: str, columns: Iterable[str]) -> str:
+    """The column of this name, where a space does for an underscore, or else an empty string."""
+    columns = list(columns)
+    loose = {canonical(name.replace("_", " ")): name for name in columns}
+    return wanted if wanted in columns else loose.get(canonical(wanted.replace("_", " ")), "")
+
+
+def comparable(cell: str) -> str:
+    return canonical(_tidy(cell))
 
 
 def match_columns(

@@ -72,7 +72,9 @@ class Encoded:
     examples: Sequence[Example]
     inputs: DiskArray  # as the ONNX graph takes them
     labels: np.ndarray  # as the target encodes them
-    concepts: np.ndarray  # examples × named concepts: the index of each one's value, or MISSING
+    # Examples × named concepts: the index of each one's value, or MISSING. Labels that a model
+    # made are floats from 0 for no to 1 for yes.
+    concepts: np.ndarray
     weights: np.ndarray | None = None  # those of the training split average 1
 
     def __len__(self) -> int:
@@ -112,7 +114,8 @@ class Dataset:
             for block in split.inputs.blocks():
                 digest.update(block.data)
             digest.update(split.labels.data)
-            digest.update(split.concepts.tobytes())
+            if split.concepts.dtype.kind != "f":  # a model's labels round differently by machine
+                digest.update(split.concepts.tobytes())
             digest.update(b"" if split.weights is None else split.weights.data)
         return digest.hexdigest()
 

@@ -40,6 +40,10 @@ def describe_named_concepts(
         counts = np.zeros((len(values), len(values)))
         np.add.at(counts, (guesses, val.labels[known, index]), 1)
         confusion = (counts + 1 / len(values)) / (counts.sum(1, keepdims=True) + 1)
+        by_class = tuple(row[index] for row in vocabulary.by_class)
+        column = "" if by_class else named.name
+        if vocabulary.model_labelled:  # each phrase has a tie of its own
+            column, by_class = named.column, () if set(by_class) == {MISSING} else by_class
         described.append(
             NamedConceptSpec(
                 name=named.name,
@@ -48,11 +52,16 @@ def describe_named_concepts(
                 activations=settings.tolist(),
                 confusion=() if terms[0].measure == "probability" else confusion.round(4).tolist(),
                 accuracy=float(counts.trace() / counts.sum()) if known.any() else None,
-                column="" if vocabulary.by_class else named.name,
-                by_class=tuple(row[index] for row in vocabulary.by_class),
+                column=column,
+                by_class=by_class,
+                yes_values=named.yes_values,
             )
         )
     return tuple(described)
+
+
+def is_model_labelled(manifest: Manifest, named: NamedConceptSpec) -> bool:
+    return manifest.concepts[named.concepts[0]].model_labelled
 
 
 def concept_labels(manifest: Manifest, data: Encoded) -> np.ndarray:
@@ -61,6 +70,9 @@ def concept_labels(manifest: Manifest, data: Encoded) -> np.ndarray:
     for index, named in enumerate(manifest.named_concepts):
         if named.by_class:
             labels[:, index] = np.take(named.by_class, data.labels)
+        elif is_model_labelled(manifest, named):
+            phrase = NamedConcept(name=named.name, column=named.column, yes_values=named.yes_values)
+            labels[:, index] = phrase.tied_labels(data.examples)
         else:
             values = () if named.values == _NO_AND_YES else named.values
             cells = [(example.cells or {}).get(named.column, "") for example in data.examples]

@@ -85,7 +85,8 @@ class DataStatistics:
         def labelled(name: Split) -> Labelled:
             split, rows = self._feed.dataset.splits[name], self._rows[name]
             labels = split.concepts
-            if task.vocabulary is None:  # the concepts come from another model
+            # The split lacks true labels if its concepts come from another model or from phrases.
+            if task.vocabulary is None or vocabulary.model_labelled:
                 labels = vocabulary.encode(split.examples, split.labels)
             return Labelled(self._activations[name], labels[rows])
 

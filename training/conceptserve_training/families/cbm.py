@@ -8,19 +8,26 @@ Departures from the paper:
 - In every mode the head reads probabilities, never logits, so a corrected concept is simply 0 or 1.
 - The joint head is initialised as the independent one.
 - λ weights the mean over concepts, not the sum.
+
+With `phrases`, a pretrained model makes the labels (Oikarinen et al., 2023). The concepts that
+don't fit them on validation data are dropped, and a sparse head is fitted to the rest. Unlike that
+paper's, the labels are squashed to between 0 and 1, and are fitted by cross-entropy.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 import torch
+from pydantic import ValidationInfo, field_validator, model_validator
+from pydantic_core import PydanticCustomError
 from sklearn.metrics import f1_score
 from torch import Tensor, nn
 
-from conceptserve.bundle.manifest import ConceptSpec
+from conceptserve.bundle.manifest import ConceptSpec, optional
 from conceptserve_training.data.concepts import MISSING
 from conceptserve_training.data.dataset import Grounding, Split
+from conceptserve_training.evaluation.phrase_fit import agreement, correlations, well_fitted
 from conceptserve_training.family import Evidence, Stage, Task, TrunkFamily
 from conceptserve_training.fitting.sparse_head import fit_sparse_head
 from conceptserve_training.grounding import top_groundings
@@ -28,11 +35,32 @@ from conceptserve_training.inputs.feed import Batch, Feed
 from conceptserve_training.networks.concept_layer import ConceptLayer, ConceptRecipe
 
 _CORRECTED_PERCENTS = (25, 50, 75, 100)
+_PENALTY = 1e-4  # on the head's weights
+_PHRASE_PENALTIES = (3e-3, 1e-3, 3e-4, _PENALTY)  # the sparsest head first
+_SCORE_FOR_SPARSITY = 0.01  # what a sparser head may lose on validation data
 
 
 class CbmRecipe(ConceptRecipe):
+    phrases: tuple[str, ...] = optional(())  # the lines of --concept-names
+    labeller: str | None = optional(None, min_length=1)
+    min_fit: float = optional(0.5, ge=-1, le=1)
     mode: Literal["independent", "sequential", "joint"] = "independent"
     hard: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _phrases_default_to_sequential(cls, settings: Any) -> Any:
+        has_phrases = isinstance(settings, Mapping) and settings.get("phrases")
+        return {"mode": "sequential", **settings} if has_phrases else settings
+
+    @field_validator("mode")
+    @classmethod
+    def _phrases_are_sequential(cls, mode: str, info: ValidationInfo) -> str:
+        if info.data.get("phrases") and mode != "sequential":
+            raise PydanticCustomError(
+                "mode", "expected 'sequential' with phrases, which have no true labels to fit"
+            )
+        return mode
 
 
 class Cbm(TrunkFamily):
@@ -43,6 +71,7 @@ class Cbm(TrunkFamily):
 
     typical: Tensor  # scores: the training mean
     used: Tensor  # scores: 0 for the more common of two values, which is redundant
+    fits: Tensor  # phrases, dropped ones too: the validation correlation with the model's labels
 
     def __init__(self, task: Task, recipe: CbmRecipe) -> None:
         super().__init__(task, recipe)
@@ -53,6 +82,8 @@ class Cbm(TrunkFamily):
         self.head = nn.Linear(count, len(task.classes))
         self.register_buffer("typical", torch.zeros(count))
         self.register_buffer("used", torch.ones(count))
+        if recipe.phrases:
+            self.register_buffer("fits", torch.zeros(count))
 
     def concept_logits(self, x: Tensor) -> Tensor:
         logits: Tensor = self.concepts(self.trunk(x))
@@ -87,6 +118,8 @@ class Cbm(TrunkFamily):
         else:
             first = self.descent("concepts", recipe, ["concepts"], concepts=1)
             first = replace(first, validate=self._validate_concepts)
+        if recipe.phrases:
+            return [first, Stage(name="head", hook=self.fit_head_to_phrases)]
         return [replace(first, hook=self.initialise), Stage(name="head", hook=self.fit_head)]
 
     def initialise(self, feed: Feed) -> None:
@@ -109,6 +142,24 @@ class Cbm(TrunkFamily):
             truth = self.concepts.truth(feed.concepts("train"))
             self._fit(truth.where(~truth.isnan(), predicted), feed)
 
+    def fit_head_to_phrases(self, feed: Feed) -> str:
+        val = self.scores(feed.collect("val", self.concept_logits), hard=False)
+        self.fits = correlations(val, feed.concepts("val"))
+        kept = well_fitted(self.names, self.fits, self.recipe.min_fit)
+        self.concepts.slots, self.used = self.concepts.slots[kept], self.used[kept]
+        self.head.weight.data = self.head.weight.data[:, kept]
+        predicted = self.scores(feed.collect("train", self.concept_logits))
+        self.typical = predicted.mean(0)
+
+        val, scores = self.scores(feed.collect("val", self.concept_logits)), {}
+        for penalty in _PHRASE_PENALTIES:
+            self._fit(predicted, feed, penalty)
+            logits = self.logits(self._from_scores(val)).detach()
+            scores[penalty] = self.target.validate(logits, feed.labels("val"))[0]
+        enough = max(scores.values()) - _SCORE_FOR_SPARSITY
+        self._fit(predicted, feed, next((p for p in scores if scores[p] >= enough), _PENALTY))
+        return f"{float((self.head.weight == 0).float().mean()):.0%} of the weights are zero"
+
     def describe_concepts(self, count: int) -> list[ConceptSpec]:
         measure = "presence" if self.recipe.hard else "probability"
         reading = {"measure": measure, "lowest": 0.0, "highest": 1.0}
@@ -120,16 +171,22 @@ class Cbm(TrunkFamily):
     def ground(self, feed: Feed) -> list[list[Grounding]]:
         """For each concept, the most confident of the training examples labelled with it."""
         logits = feed.collect("train", self.concept_logits)
-        labelled = self.concepts.truth(feed.concepts("train")) == 1
-        rank = self.scores(logits, hard=False).where(labelled, -torch.inf)
+        rank = self.scores(logits, hard=False)
+        if not self.recipe.phrases:  # exporting does without the model that labelled them
+            rank = rank.where(self.concepts.truth(feed.concepts("train")) == 1, -torch.inf)
         return top_groundings(self.scores(logits) - self.typical, rank)
 
     def diagnose(self, feed: Feed) -> dict[str, float]:
-        return {
+        figures = {
             f"{split}_{name}": value
             for split in feed.held_out
             for name, value in self._measure(feed, split).items()
         }
+        if self.recipe.phrases:
+            fits = zip(self.names, self.fits.tolist(), strict=True)
+            figures |= {f"val_phrase_fit/{name}": fit for name, fit in fits}
+            figures["dropped_phrases"] = len(self.fits) - len(self.typical)
+        return figures
 
     def _measure(self, feed: Feed, split: Split) -> dict[str, float]:
         logits, given = feed.collect(split, self.concept_logits), feed.concepts(split)
@@ -140,6 +197,12 @@ class Cbm(TrunkFamily):
 
         soft, hard = (score_on(self.scores(logits, hard)) for hard in (False, True))
         figures, f1 = {f"soft_minus_hard_{key}": soft - hard}, []
+        if (vocabulary := self.task.vocabulary) and vocabulary.model_labelled:
+            data = feed.dataset.splits[split]
+            true_labels = torch.from_numpy(vocabulary.encode(data.examples, data.labels))
+            names = [spec.name for spec in self.concepts.specs]
+            truth = self.concepts.truth(true_labels.to(logits.device))
+            return figures | agreement(names, self.scores(logits), truth)
         for name, truth, guess in zip(self.names, given.T, logits.argmax(2).T, strict=True):
             truth, guess = truth[truth != MISSING].cpu(), guess[truth != MISSING].cpu()
             if len(truth):
@@ -166,9 +229,9 @@ class Cbm(TrunkFamily):
         )
 
     @torch.no_grad()
-    def _fit(self, scores: Tensor, feed: Feed) -> None:
+    def _fit(self, scores: Tensor, feed: Feed, penalty: float = _PENALTY) -> None:
         # The ridge spreads weight over correlated concepts, so that one wrong one matters less.
-        penalties = torch.full_like(self.head.weight, 1e-4)
+        penalties = torch.full_like(self.head.weight, penalty)
         weight, bias = fit_sparse_head(
             scores * self.used,
             feed.labels("train"),
@@ -185,5 +248,5 @@ class Cbm(TrunkFamily):
         # Where labels are scarce, the validation split may have none.
         split: Split = "val" if (feed.concepts("val") != MISSING).any() else "train"
         logits, given = feed.collect(split, self.concept_logits), feed.concepts(split)
-        right = (logits.argmax(2) == given)[given != MISSING]
+        right = (logits.argmax(2) == given.round())[given != MISSING]
         return float(right.double().mean()), float(self.concepts.loss(logits, given))

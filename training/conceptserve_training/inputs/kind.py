@@ -34,6 +34,7 @@ class InputKind(ABC, Generic[Spec]):
     has_columns: ClassVar[bool]  # whether an input consists of named values that a person can read
     occluded_examples: ClassVar[int]  # how many the audit uses to find what a concept depends on
     card_text: ClassVar[Mapping[str, str]]  # the phrases of the model card that depend on the kind
+    default_labeller: ClassVar[str] = ""  # the model for `phrase_scores`, if this kind has one
 
     is_large = False  # true for photos: their features are cached, and the audit uses fewer
     column_names: tuple[str, ...] = ()
@@ -77,6 +78,15 @@ class InputKind(ABC, Generic[Spec]):
     def augmenter(self, recipe: Recipe, train: DiskArray) -> Callable[["Tensor"], "Tensor"] | None:
         """A function that changes a batch of raw inputs at random, if this kind has one."""
         return None
+
+    def phrase_scores(
+        self, examples: Sequence[Example], phrases: Sequence[str], labeller: str, device: str
+    ) -> np.ndarray:
+        """Examples × phrases, higher where a pretrained model finds that the phrase fits better.
+
+        `labeller` names that model. A kind that has a `default_labeller` implements this.
+        """
+        raise NotImplementedError
 
     # Exporting
 

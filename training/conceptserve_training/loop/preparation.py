@@ -21,11 +21,13 @@ from conceptserve_training.data.concepts import (
 from conceptserve_training.data.dataset import Dataset, Source
 from conceptserve_training.data.layouts.frame import FRAME_NAME, DataFrame
 from conceptserve_training.data.layouts.table import LABEL_COLUMNS
+from conceptserve_training.data.phrases import concepts_by_phrase, parse_phrases
 from conceptserve_training.data.sources import read_source
 from conceptserve_training.families import FAMILIES
 from conceptserve_training.families.cbm import Cbm
 from conceptserve_training.family import Family, Task
 from conceptserve_training.inputs.encoding import encode_splits
+from conceptserve_training.inputs.phrase_labels import add_phrase_labels
 from conceptserve_training.inputs.registry import KINDS
 from conceptserve_training.inputs.split_checks import describe_splits
 from conceptserve_training.inputs.splits import split_examples, with_split_settings
@@ -47,11 +49,12 @@ def prepare_run(
     class_concepts: Path | None,
     concepts_from: Path | None,
     unfinished: Sequence[Checkpoint] = (),
+    device: str = "cpu",
 ) -> tuple[Family, Dataset, Checkpoint]:
     """Returns an untrained model, its data, and the description of the run.
 
     If one of the `unfinished` runs has these settings and data, its reading of the columns and its
-    splits are kept.
+    splits are kept. Any phrases are scored on the `device`.
     """
     cbm_run, cbm = (
         _load_cbm(concepts_from) if concepts_from and family.takes_concept_model else (None, None)
@@ -63,7 +66,12 @@ def prepare_run(
     source = read_source(data, label, hints, recipe=reading)
     where = str(data).encode(errors="replace").decode() if isinstance(data, Path) else FRAME_NAME
     has_concepts = bool(settings.get("concepts"))
-    _require_suitable(family, source, has_concepts, bool(class_concepts), bool(concepts_from))
+    if settings.get("phrases"):
+        _require_phrases_suit(family, source, has_concepts or bool(concepts_from))
+        # The recipe names the model, so that the bundle says what made its labels.
+        settings = {"labeller": KINDS[source.kind].default_labeller} | settings
+    else:
+        _require_suitable(family, source, has_concepts, bool(class_concepts), bool(concepts_from))
     recipe = family.recipe_type.from_settings(settings)
     _check_label_column(source, where, label, getattr(recipe, "concepts", ()))
     _require_task(family, recipe)
@@ -73,7 +81,7 @@ def prepare_run(
             same = own.model_dump(mode="json") == earlier.recipe
             if not spec and same and trained_on(earlier, own, source):
                 recipe, spec = own, earlier.input
-    model, dataset = prepare(family, recipe, source, class_concepts, cbm, spec)
+    model, dataset = prepare(family, recipe, source, class_concepts, cbm, spec, device)
     # Only these, since a family may also fill in settings of its own, which are stored unset.
     decided = {key: getattr(model.recipe, key) for key in ("folds", "group_copies")}
     recipe = recipe.model_copy(update=decided)
@@ -108,6 +116,7 @@ def prepare(
     class_concepts: Path | None = None,
     concept_model: Family | None = None,
     spec: InputSpec | None = None,
+    device: str = "cpu",
 ) -> tuple[Family, Dataset]:
     """Seeds PyTorch, builds the model, and encodes and describes its data.
 
@@ -126,7 +135,10 @@ def prepare(
         )
     vocabulary: Vocabulary | None = None
     concept_columns = ()  # the model predicts these, so they are not among its inputs
-    if class_concepts:
+    if lines := getattr(recipe, "phrases", ()):
+        phrases = parse_phrases(lines)
+        vocabulary = concepts_by_phrase(phrases, source.examples, classes, class_concepts)
+    elif class_concepts:
         vocabulary = concepts_by_class(class_concepts, classes, wanted)
     elif family.needs_concept_labels:
         vocabulary, concept_columns = concepts_by_example(train, wanted), wanted
@@ -159,7 +171,11 @@ def prepare(
     describe_splits(splits, recipe)
     target.describe(dataset, source.label_column)
     kind(spec).describe(dataset)
-    if vocabulary:
+    if vocabulary and vocabulary.model_labelled:
+        labeller = getattr(recipe, "labeller", None) or kind.default_labeller
+        progress.say(f"The concepts are model-labelled, by {labeller}.")
+        dataset = add_phrase_labels(dataset, vocabulary, labeller, device)
+    elif vocabulary:
         names = [concept.name for concept in vocabulary.concepts]
         missing = (dataset.splits["train"].concepts == MISSING).mean()
         gaps = f" {missing:.0%} of their training labels are missing." if missing else ""
@@ -190,6 +206,25 @@ def _require_task(family: type[Family], recipe: Recipe) -> None:
         raise InvalidInputError(f"{family.name} {reason}. These families can: {listed(suitable)}")
 
 
+def _require_phrases_suit(family: type[Family], source: Source, has_other_concepts: bool) -> None:
+    if "phrases" not in family.recipe_type.model_fields:
+        raise InvalidInputError(
+            f"{family.name} takes no --concept-names; expected the family {Cbm.name}. To name "
+            "another family's concepts after training, use `conceptserve rename --suggest`"
+        )
+    if not KINDS[source.kind].default_labeller:
+        kinds = " or ".join(name for name, kind in KINDS.items() if kind.default_labeller)
+        raise InvalidInputError(
+            f"--concept-names: got {source.kind} data; expected {kinds} data, which a pretrained "
+            "model can score. Name columns of concept labels with --concepts instead"
+        )
+    if has_other_concepts:
+        raise InvalidInputError(
+            "got concepts both as --concept-names and in another way; expected one. To check a "
+            "phrase against a column, write its line as PHRASE | COLUMN=VALUE"
+        )
+
+
 def _require_suitable(
     family: type[Family], source: Source, columns: bool, by_class: bool, concept_model: bool
 ) -> None:
@@ -204,9 +239,12 @@ def _require_suitable(
             if not columns and not by_class:
                 cells = source.examples[0].cells
                 such_as = f" (the data has {listed(cells)})" if cells else ""
+                takes_phrases = "phrases" in candidate.recipe_type.model_fields
+                can_score = takes_phrases and KINDS[source.kind].default_labeller
+                phrases = ", or a list of phrases with --concept-names" if can_score else ""
                 return (
                     f"needs concept labels: name their columns with --concepts{such_as}, or give "
-                    "a CSV file with --class-concepts"
+                    f"a CSV file with --class-concepts{phrases}"
                 )
         elif by_class or columns:
             has_setting = "concepts" in candidate.recipe_type.model_fields

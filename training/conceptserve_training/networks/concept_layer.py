@@ -36,7 +36,7 @@ class ConceptLayer(nn.Module):
         self.values = int(counts.max())
         self.linear = nn.Linear(width, len(counts) * self.values)
         nn.init.zeros_(self.linear.weight)
-        self.specs: list[ConceptSpec] = []
+        specs: list[ConceptSpec] = []
         slots = []
         for index, concept in enumerate(vocabulary.concepts):
             name = concept.name
@@ -44,12 +44,18 @@ class ConceptLayer(nn.Module):
                 ConceptSpec(name=f"{name}={value}", group=name, category=value)
                 for value in concept.values
             ]
-            self.specs += named or [ConceptSpec(name=name)]
+            specs += named or [ConceptSpec(name=name, model_labelled=vocabulary.model_labelled)]
             slots += [index * self.values + value for value in range(len(named)) or [1]]
+        self._specs = dict(zip(slots, specs, strict=True))
         is_padding = torch.arange(self.values) >= counts[:, None]
         self.register_buffer("padding", _PADDING_LOGIT * is_padding)
         self.register_buffer("weights", torch.ones_like(self.padding))
         self.register_buffer("slots", torch.tensor(slots))
+
+    @property
+    def specs(self) -> list[ConceptSpec]:
+        """One for each score. Training may drop some of the `slots`."""
+        return [self._specs[slot] for slot in self.slots.tolist()]
 
     def forward(self, features: Tensor) -> Tensor:
         logits: Tensor = self.linear(features).unflatten(1, self.padding.shape)
@@ -59,7 +65,9 @@ class ConceptLayer(nn.Module):
         return distributions.flatten(1).index_select(1, self.slots)
 
     def one_hot(self, labels: Tensor) -> Tensor:
-        """N × concepts × values. A missing label matches none."""
+        """N × concepts × values. A missing label matches none, and a soft one is shared out."""
+        if labels.is_floating_point():
+            return torch.stack([1 - labels, labels], 2)
         return (labels[:, :, None] == torch.arange(self.values, device=labels.device)).float()
 
     def truth(self, labels: Tensor) -> Tensor:

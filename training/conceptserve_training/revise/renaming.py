@@ -16,8 +16,13 @@ from conceptserve_training.revise.revisions import (
 )
 
 
-def rename(bundle: Path, pairs: Sequence[tuple[str, str]], out: Path | None) -> Path:
-    """Each pair is a name or id in the old version and a new name, so two names can be swapped."""
+def rename(
+    bundle: Path, pairs: Sequence[tuple[str, str]], out: Path | None, labeller: str = ""
+) -> Path:
+    """Each pair is a name or id in the old version and a new name, so two names can be swapped.
+
+    `labeller` is the model that chose the new names, if a person didn't.
+    """
     old = open_bundle(bundle)
     manifest, folder = old.manifest, model_folder(old, out)
     concepts, named = list(manifest.concepts), list(manifest.named_concepts)
@@ -44,11 +49,13 @@ def rename(bundle: Path, pairs: Sequence[tuple[str, str]], out: Path | None) -> 
             named[index] = named[index].model_copy(update={"name": name})
         for index in ids:
             concept = concepts[index]
-            update = {"name": name}
+            update: dict[str, object] = {"name": name}
             if is_group:  # a term that was already renamed keeps its name
                 usual = concept.name == f"{before}={concept.category}"
                 own = f"{name}={concept.category}" if usual else concept.name
                 update = {"name": own, "group": name}
+            if not any(index in one.concepts for one in named):  # else its training labels decide
+                update["model_labelled"] = bool(labeller)
             concepts[index] = concept.model_copy(update=update)
         changes.append(f"{before!r} to {name!r}")
 
@@ -69,6 +76,7 @@ def rename(bundle: Path, pairs: Sequence[tuple[str, str]], out: Path | None) -> 
                 "expected a different one"
             )
     change = f"renamed {', '.join(changes)} in version {old.version}"
+    change += f", as {labeller} suggested" if labeller else ""
     fields = {"concepts": tuple(concepts), "named_concepts": tuple(named)}
     with draft_copy(old, folder) as draft:
         return publish_revision(draft, old, change, **fields)
