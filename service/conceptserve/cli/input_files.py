@@ -9,7 +9,7 @@ import typer
 
 from conceptserve.bundle.manifest import ColumnSpec, TableSpec
 from conceptserve.errors import InvalidInputError, listed, quoted
-from conceptserve.files import IMAGE_SUFFIXES, TABLE_SUFFIXES, files_under
+from conceptserve.files import IMAGE_SUFFIXES, TABLE_SUFFIXES, files_under, is_dicom, is_image
 from conceptserve.results import Column
 from conceptserve.tables import table as tables
 from conceptserve.tables.cells import canonical
@@ -74,7 +74,7 @@ class InputReader:
                 for number, line in enumerate(lines, start=1):
                     if line.strip():
                         yield Item(f"{path}, line {number}", _json_row(line))
-        elif holds_rows(argument) or (self._spec and path.suffix.lower() not in IMAGE_SUFFIXES):
+        elif holds_rows(argument) or (self._spec and not is_image(path)):
             yield from self._table(path)
         else:
             yield Item(argument, path)
@@ -82,7 +82,8 @@ class InputReader:
     def _folder(self, folder: Path) -> Iterator[Item]:
         found = False
         for file in files_under(folder):
-            if file.suffix.lower() in self._suffixes and file.resolve() != self._without:
+            is_input = file.suffix.lower() in self._suffixes or (not self._spec and is_dicom(file))
+            if is_input and file.resolve() != self._without:
                 found = True
                 yield from self.read(str(file))
         if not found:

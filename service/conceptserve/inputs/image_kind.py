@@ -9,9 +9,16 @@ from PIL import Image
 
 from conceptserve.bundle.manifest import ImageSpec, Manifest
 from conceptserve.inputs.colours import as_shown
-from conceptserve.inputs.images import decode_image, decode_pixels, encode_image, image_from_pixels
+from conceptserve.inputs.images import (
+    decode_pixels,
+    decode_with_warning,
+    encode_image,
+    image_from_pixels,
+)
 from conceptserve.inputs.kind import Decoded, InputKind, unexpected_tensors
 from conceptserve.inputs.raw import InputSource, RawInput, RawInputs
+
+_NO_COLUMN = -1  # warnings are kept by column
 
 
 class ImageKind(InputKind):
@@ -29,7 +36,8 @@ class ImageKind(InputKind):
 
     def decode_one(self, raw: RawInput) -> Decoded:
         if raw.form == "image":
-            return Decoded(*decode_image(raw.value, self._spec))
+            pixels, size, warning = decode_with_warning(raw.value, self._spec)
+            return Decoded(pixels, size, {_NO_COLUMN: warning} if warning else None)
         data, shape = raw.value
         return Decoded(decode_pixels(data, shape, self._spec), (shape[1], shape[0]))
 

@@ -2,28 +2,43 @@
 
 import io
 import threading
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, nullcontext
+from importlib.util import find_spec
+from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from conceptserve.bundle.manifest import ImageSpec
 from conceptserve.errors import InvalidInputError
+from conceptserve.files import is_dicom_data
+from conceptserve.inputs.bit_depth import WideFile, read_wide
 from conceptserve.inputs.colours import as_shown
 
 MAX_PIXELS = 80_000_000
 # Pillow knows dozens more, some of which run other programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
-_EXPECTED = "expected a JPEG, PNG, WebP, AVIF, HEIC, GIF, BMP, TIFF or PNM file"
+_EXPECTED = "expected a JPEG, PNG, WebP, AVIF, HEIC, GIF, BMP, TIFF, PNM or DICOM file"
 # A small file can unpack to a gigabyte, so only a few large images are unpacked at once.
 _LARGE_PIXELS = 16_000_000
 _large_decodes = threading.BoundedSemaphore(2)
 
 
+class Opened(NamedTuple):
+    image: Image.Image  # upright, in grey or sRGB
+    size: tuple[int, int]  # its full width and height
+    wide: WideFile | None = None  # if the file has more than 8 bits a channel
+
+
 def decode_image(data: bytes, spec: ImageSpec) -> tuple[np.ndarray, tuple[int, int]]:
     """Returns uint8 pixels (height × width × channels) and the upright image's width and height."""
-    image, size = open_upright(data, at_least=max(spec.height, spec.width))
-    return fit_image(image, spec), size
+    return decode_with_warning(data, spec)[:2]
+
+
+def decode_with_warning(data: bytes, spec: ImageSpec) -> tuple[np.ndarray, tuple[int, int], str]:
+    """The warning is empty unless the file's depth doesn't suit the model."""
+    image, size, wide = open_file(data, max(spec.height, spec.width), spec.white_level)
+    return fit_image(image, spec), size, wide.mismatch(spec.white_level) if wide else ""
 
 
 def decode_pixels(data: bytes, shape: tuple[int, int, int], spec: ImageSpec) -> np.ndarray:
@@ -60,23 +75,22 @@ def encode_image(image: Image.Image, image_format: str = "PNG") -> bytes:
     return buffer.getvalue()
 
 
-def open_upright(data: bytes, at_least: int) -> tuple[Image.Image, tuple[int, int]]:
-    """Returns an upright grey or sRGB image, and its full width and height.
+def open_upright(
+    data: bytes, at_least: int, white_level: int | None = None
+) -> tuple[Image.Image, tuple[int, int]]:
+    """Returns an upright grey or sRGB image, and its full width and height."""
+    return open_file(data, at_least, white_level)[:2]
 
-    A large JPEG is decoded at reduced scale, with both sides still `at_least` pixels long.
+
+def open_file(data: bytes, at_least: int, white_level: int | None = None) -> Opened:
+    """A large JPEG is decoded at reduced scale, with both sides still `at_least` pixels long.
+
+    Without a model's `white_level`, a 16-bit file is scaled by the bits that it uses, for display.
     """
     try:
-        with Image.open(io.BytesIO(data), formats=_formats(data)) as image, ExitStack() as stack:
-            width, height = image.size
-            if width * height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            # For HEIC, draft() would pick the thumbnail, which may be out of date after an edit.
-            reduced = image.format != "HEIF" and image.draft(None, (at_least, at_least))
-            if image.width * image.height > _LARGE_PIXELS:
-                stack.enter_context(_large_decodes)
-            png_depth = data[24] if image.format == "PNG" else 8
-            rotated = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-            upright = shown_upright(image, png_depth)
+        if is_dicom_data(data):
+            return _open_dicom(data)
+        return _open_with_pillow(data, at_least, white_level)
     except InvalidInputError:
         raise
     except UnidentifiedImageError:
@@ -90,9 +104,45 @@ def open_upright(data: bytes, at_least: int) -> tuple[Image.Image, tuple[int, in
         raise InvalidInputError(
             f"got a damaged image ({str(error)[:100]}); {_EXPECTED} that is complete"
         ) from error
+
+
+def _open_with_pillow(data: bytes, at_least: int, white_level: int | None) -> Opened:
+    with Image.open(io.BytesIO(data), formats=_formats(data)) as image:
+        width, height = image.size
+        if width * height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        # For HEIC, draft() would pick the thumbnail, which may be out of date after an edit.
+        reduced = image.format != "HEIF" and image.draft(None, (at_least, at_least))
+        with _turn_to_decode(image.width * image.height):
+            wide = read_wide(image, data)
+            png_depth = data[24] if image.format == "PNG" else 8
+            rotated = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            upright = shown_upright(wide.narrowed(image, white_level) if wide else image, png_depth)
     if not reduced:
-        return upright, upright.size
-    return upright, (height, width) if rotated else (width, height)
+        return Opened(upright, upright.size, wide)
+    return Opened(upright, (height, width) if rotated else (width, height))
+
+
+def _open_dicom(data: bytes) -> Opened:
+    require_dicom_reader()
+    from conceptserve.inputs.dicom import DicomFile
+
+    file = DicomFile(data, MAX_PIXELS)
+    with _turn_to_decode(file.pixel_count):
+        image = as_shown(file.shown())
+    return Opened(image, image.size)
+
+
+def require_dicom_reader() -> None:
+    if not find_spec("pydicom"):
+        raise InvalidInputError(
+            "got a DICOM file, which can't be read without pydicom; in the checkout, run "
+            "`pip install '.[dicom]'`"
+        )
+
+
+def _turn_to_decode(pixel_count: int) -> AbstractContextManager[object]:
+    return _large_decodes if pixel_count > _LARGE_PIXELS else nullcontext()
 
 
 def shown_upright(image: Image.Image, png_depth: int = 8) -> Image.Image:
@@ -113,7 +163,8 @@ def _formats(data: bytes) -> tuple[str, ...]:
         import pillow_heif
     except ModuleNotFoundError:
         raise InvalidInputError(
-            "got a HEIC file, which can't be read without pillow-heif; convert it to JPEG"
+            "got a HEIC file, which can't be read without pillow-heif; convert it to JPEG, or run "
+            "`pip install pillow-heif`, whose wheels are under GPL 2.0"
         ) from None
     Image.register_open("HEIF", pillow_heif.HeifImageFile)
     return (*FORMATS, "HEIF")

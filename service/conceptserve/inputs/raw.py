@@ -12,6 +12,7 @@ import numpy as np
 from PIL import Image
 
 from conceptserve.errors import InvalidInputError, quoted
+from conceptserve.inputs.bit_depth import low_bits_as_png
 from conceptserve.inputs.images import shown_upright
 
 # An image's file, as bytes or a path, or its pixels; a row by column name, or as plain numbers.
@@ -86,8 +87,8 @@ def raw_input(value: Input | RawInput) -> RawInput:
         if isinstance(value, str | os.PathLike):
             return RawInput("image", _file_contents(value))
         if isinstance(value, Image.Image):
-            value = _pil_pixels(value)
-        elif _is_pandas(value, "DataFrame") or _is_pandas(value, "Series"):
+            return _pil_input(value)
+        if _is_pandas(value, "DataFrame") or _is_pandas(value, "Series"):
             value = _pandas_row(value)
     if isinstance(value, np.ndarray) and value.ndim > 1:
         return RawInput.of_pixels(_checked_pixels(value))
@@ -183,9 +184,11 @@ def _file_contents(path: str | os.PathLike[str]) -> bytes:
         raise InvalidInputError(f"input: can't read {path}: {reason}") from error
 
 
-def _pil_pixels(image: Image.Image) -> np.ndarray:
+def _pil_input(image: Image.Image) -> RawInput:
     try:
-        return np.asarray(shown_upright(image))
+        if file := low_bits_as_png(image):
+            return RawInput("image", file)
+        return RawInput.of_pixels(np.atleast_3d(np.asarray(shown_upright(image))))
     except Exception as error:  # Pillow reads the file only now, and raises many types
         reason = str(error)[:100] or type(error).__name__
         raise InvalidInputError(f"input: can't read the PIL image: {reason}") from error

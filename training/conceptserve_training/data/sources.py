@@ -5,7 +5,7 @@ from pathlib import Path
 
 from conceptserve.bundle.manifest import InputSpec
 from conceptserve.errors import InvalidInputError, listed
-from conceptserve.files import IMAGE_SUFFIXES, TABLE_SUFFIXES, visible
+from conceptserve.files import TABLE_SUFFIXES, is_image, visible
 from conceptserve.tables.table import NO_HINTS, Hints
 from conceptserve.tables.typed_files import NoSuchSheetError
 from conceptserve_training import progress
@@ -33,7 +33,7 @@ def read_source(
     if not path.exists():
         raise InvalidInputError(f"{path} doesn't exist; expected {_LAYOUTS}")
     if not path.is_dir():
-        if path.suffix.lower() in IMAGE_SUFFIXES | _ARCHIVES or not path.is_file():
+        if is_image(path) or path.suffix.lower() in _ARCHIVES or not path.is_file():
             raise InvalidInputError(f"got the file {path}; expected {_LAYOUTS}")
         return tables.read(path, label_column)
 

@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 from conceptserve.errors import listed
-from conceptserve.files import IMAGE_SUFFIXES, files_under, visible
+from conceptserve.files import files_under, is_dicom, is_image, visible
 from conceptserve_training import progress
 from conceptserve_training.data.dataset import Example, Source, Split, split_named
 
@@ -20,12 +20,15 @@ def read_folders(root: Path) -> Source:
     }
     examples: list[Example] = []
     empty, nested, skipped = [], [], Counter[str]()
+    converted: list[Path] = []
     for parent, split in (parents or {root: None}).items():
         for folder in _subfolders(parent):
             name = folder.name.encode(errors="surrogateescape").decode(errors="backslashreplace")
             label, before = unicodedata.normalize("NFC", name.strip()), len(examples)  # for macOS
-            for file in files_under(folder):
-                if file.suffix.lower() in IMAGE_SUFFIXES:
+            files = list(files_under(folder))
+            converted += (originals := _converted_dicom(files))
+            for file in (file for file in files if file not in originals):
+                if is_image(file):
                     examples.append(Example(file, label, split, str(file)))
                 else:
                     skipped[file.suffix.lower() or file.name] += 1
@@ -43,6 +46,11 @@ def read_folders(root: Path) -> Source:
         progress.say(
             f"Merging the subfolders {listed(nested, limit=4)}: every image below a class's folder "
             "is an example of it. Move away any that are not, such as masks."
+        )
+    if converted:
+        progress.say(
+            f"Ignoring {len(converted)} DICOM files that have a picture of the same name in their "
+            f"class, such as {min(converted)}. To use them, move those pictures away."
         )
     if examples and empty:
         progress.warn(f"There is no image in {listed(empty)}. Fill or remove such folders.")
@@ -71,9 +79,17 @@ def _objection(root: Path, parents: list[Path], others: list[Path], examples: li
     return ""
 
 
+def _converted_dicom(files: list[Path]) -> set[Path]:
+    """Those with a copy in another format. Reading both would put one picture in two splits."""
+    dicom = set(filter(is_dicom, files))
+    stems = {file.stem for file in files if dicom and file not in dicom and is_image(file)}
+    # The end of a name such as 1.2.840.7 is no suffix.
+    return {f for f in dicom if f.name in stems or (f.stem in stems and f.suffix[1:].isalpha())}
+
+
 def _has_images(folder: Path, at_any_depth: bool = True) -> bool:
     files = files_under(folder) if at_any_depth else visible(folder)
-    return any(file.suffix.lower() in IMAGE_SUFFIXES for file in files)
+    return any(map(is_image, files))
 
 
 def _subfolders(folder: Path) -> list[Path]:

@@ -1,5 +1,6 @@
 """A table of rows, or of image paths."""
 
+import os
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,7 +12,7 @@ import numpy as np
 
 from conceptserve.bundle.manifest import InputSpec, TableSpec
 from conceptserve.errors import InvalidInputError, listed, quoted
-from conceptserve.files import IMAGE_SUFFIXES
+from conceptserve.files import DICOM_SUFFIXES, IMAGE_SUFFIXES, is_dicom
 from conceptserve.tables.cells import NO_OR_YES, canonical, matches
 from conceptserve.tables.records import RecordFile
 from conceptserve.tables.table import Hints, Table
@@ -23,6 +24,8 @@ LABEL_COLUMNS = ("label", "class", "target")
 
 _BLOCK = 4096  # rows
 _WHOLE = re.compile(r"(-?\d+)\.0+")  # a data frame may save 1 as 1.0
+
+_Rows = Sequence[tuple[int, Mapping[str, str]]]  # each with its line
 
 
 class TableReader(NamedTuple):
@@ -68,7 +71,7 @@ def _read_table(
     present = set(map(canonical, names))
     has_inputs = spec is not None and all(canonical(c.name) in present for c in spec.columns)
     free = [name for name in free if not any(matches(name, one) for one in recipe.without)]
-    path_column = None if has_inputs else next((n for n in free if _names_images(block, n)), None)
+    path_column = None if has_inputs else _path_column(path.parent, block, free)
     if path_column:
         progress.say(
             f"Reading the images named in {path_column!r}; no other column is an input. To learn "
@@ -92,7 +95,7 @@ def _read_table(
                     f"--without {split_column!r}"
                 )
             cells = _Cells(positions, texts, index)
-            content = path.parent / row[path_column].replace("\\", "/") if path_column else cells
+            content = _file_at(path.parent, row[path_column]) if path_column else cells
             examples.append(Example(content, label, split, origin, cells, table.decimal))
         block = list(islice(rows, _BLOCK))
     kind = "image" if path_column else "table"
@@ -130,10 +133,30 @@ def _find_labels(path: Path, names: list[str], wanted: str | None) -> list[str]:
     return list(dict.fromkeys(name for own in found.values() for name in own))
 
 
-def _names_images(rows: Sequence[tuple[int, Mapping[str, str]]], column: str) -> bool:
+def _path_column(folder: Path, rows: _Rows, columns: Sequence[str]) -> str | None:
+    """DICOM comes last, since a table may name the scan that a picture or a row came from."""
+    for column in columns:
+        if _names_files(rows, column, IMAGE_SUFFIXES - DICOM_SUFFIXES):
+            return column
+    for column in columns:
+        files = (_file_at(folder, row[column]) for _, row in rows[:3])
+        # Unlike Path.is_file, this takes a cell that is too long to be a name.
+        if any(is_dicom(file) and os.path.isfile(file) for file in files):  # noqa: PTH113
+            return column
+    if len(columns) > 2:
+        return None
+    # With nothing else to learn from, the files are meant, and will be reported as missing.
+    return next((column for column in columns if _names_files(rows, column, DICOM_SUFFIXES)), None)
+
+
+def _file_at(folder: Path, cell: str) -> Path:
+    return folder / cell.replace("\\", "/")
+
+
+def _names_files(rows: _Rows, column: str, suffixes: frozenset[str]) -> bool:
     """A web address doesn't count, since nothing is downloaded."""
     cells = [row[column] for _, row in rows[:100]]
-    sample = [Path(cell).suffix.lower() in IMAGE_SUFFIXES and "://" not in cell for cell in cells]
+    sample = [Path(cell).suffix.lower() in suffixes and "://" not in cell for cell in cells]
     return 2 * sum(sample) > len(sample)
 
 

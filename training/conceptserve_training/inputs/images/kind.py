@@ -8,13 +8,21 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 from PIL import Image
 
-from conceptserve.bundle.manifest import ImageSpec
+from conceptserve.bundle.manifest import FULL_RANGE, ImageSpec
 from conceptserve.errors import InvalidInputError
-from conceptserve.inputs.images import decode_image, encode_image, fit_image, open_upright
+from conceptserve.files import is_dicom
+from conceptserve.inputs.images import (
+    decode_image,
+    encode_image,
+    fit_image,
+    open_upright,
+    require_dicom_reader,
+)
 from conceptserve_training import progress
 from conceptserve_training.data.dataset import Dataset, Encoded, Example
 from conceptserve_training.data.disk_array import DiskArray
 from conceptserve_training.inputs.images.copies import are_blank, check_for_copies
+from conceptserve_training.inputs.images.white_level import find_white_level
 from conceptserve_training.inputs.kind import InputKind, OcclusionMaps, Patch
 from conceptserve_training.inputs.regions import Regions
 from conceptserve_training.recipe import SMALL_IMAGE, Recipe
@@ -48,6 +56,8 @@ class ImageKind(InputKind[ImageSpec]):
     @staticmethod
     def infer_spec(train: Sequence[Example], recipe: Recipe, concepts: Sequence[str]) -> ImageSpec:
         """Starts from a sample's median size, with one channel if the whole sample is grey."""
+        if _has_dicom(train):
+            require_dicom_reader()  # once, and not for each file
         sizes, grey = [], True
         for example in train[:: max(1, len(train) // _SAMPLE)]:
             with suppress(InvalidInputError):  # unreadable files are reported together later
@@ -55,7 +65,8 @@ class ImageKind(InputKind[ImageSpec]):
                 sizes.append(size)
                 grey &= image.mode == "L"
         width, height = map(int, np.median(sizes or [(1, 1)], axis=0))
-        return recipe.image_spec(ImageSpec(height=height, width=width, channels=1 if grey else 3))
+        spec = recipe.image_spec(ImageSpec(height=height, width=width, channels=1 if grey else 3))
+        return spec.model_copy(update={"white_level": find_white_level(train)})
 
     def encode(self, example: Example) -> np.ndarray:
         if isinstance(example.content, Path):
@@ -65,6 +76,15 @@ class ImageKind(InputKind[ImageSpec]):
     def describe(self, dataset: Dataset) -> None:
         colours = "Grey" if self.spec.channels == 1 else "Colour"
         progress.say(f"{colours} images, seen at {self.spec.width} × {self.spec.height}.")
+        if (white := self.spec.white_level) != FULL_RANGE:
+            progress.say(
+                f"The 16-bit images use {white.bit_length()} bits, so {white:,} is taken as white, "
+                "here and at prediction."
+            )
+        if _has_dicom(dataset.splits["train"].examples):
+            progress.say(
+                "No DICOM header is kept, but any text in the pixels will show in the exemplars."
+            )
         if all(block.max() < 32 for block in dataset.splits["train"].inputs.blocks()):
             progress.warn("The images are nearly black: no pixel reaches 32 of 255. Rescale them.")
         _warn_of_blanks(dataset.splits["train"])
@@ -107,7 +127,7 @@ class ImageKind(InputKind[ImageSpec]):
 
     def exemplar_fields(self, example: Example, sha256: str, patch: Patch) -> dict[str, object]:
         if sha256 not in self._exemplars:  # many concepts may show the same image
-            image, _ = open_example(example, at_least=_EXEMPLAR_SIDE)
+            image, _ = open_example(example, _EXEMPLAR_SIDE, self.spec.white_level)
             image.thumbnail((_EXEMPLAR_SIDE, _EXEMPLAR_SIDE), Image.Resampling.LANCZOS)
             is_drawing = image.getcolors(maxcolors=16) is not None
             image_format = "PNG" if is_drawing or max(image.size) <= SMALL_IMAGE else "JPEG"
@@ -137,16 +157,22 @@ class ImageKind(InputKind[ImageSpec]):
         return changes.reshape(-1, side, side).astype(float).round(6).tolist(), {}
 
     def picture(self, example: Example, side: int) -> tuple[Image.Image, tuple[int, int]]:
-        return open_example(example, side)
+        return open_example(example, side, self.spec.white_level)
 
 
-def open_example(example: Example, at_least: int) -> tuple[Image.Image, tuple[int, int]]:
+def open_example(
+    example: Example, at_least: int, white_level: int = FULL_RANGE
+) -> tuple[Image.Image, tuple[int, int]]:
     """Returns the image, upright and in its own proportions, and its full width and height."""
     if isinstance(example.content, Path):
-        return open_upright(_read(example.content), at_least)
+        return open_upright(_read(example.content), at_least, white_level)
     assert isinstance(example.content, np.ndarray)
     image = Image.fromarray(example.content)
     return image, image.size
+
+
+def _has_dicom(examples: Sequence[Example]) -> bool:
+    return any(isinstance(one.content, Path) and is_dicom(one.content) for one in examples)
 
 
 def _warn_of_blanks(train: Encoded) -> None:

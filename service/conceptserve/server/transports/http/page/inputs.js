@@ -47,7 +47,8 @@ function photoEntry(choose) {
     reader.onload = () => take({ image: reader.result.split(",")[1] ?? "", file }, true);
     reader.readAsDataURL(file);
   };
-  const chooser = h("input.unseen", { type: "file", accept: "image/*,.heic,.heif,.tif,.tiff" });
+  const accept = "image/*,.heic,.heif,.tif,.tiff,.dcm,.dicom,application/dicom";
+  const chooser = h("input.unseen", { type: "file", accept });
   chooser.onchange = () => {
     read(chooser.files[0]);
     chooser.value = ""; // or choosing the same file again would do nothing
