@@ -6,11 +6,17 @@ from pathlib import Path
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("device", choices=["cpu", "cuda"])
-device = parser.parse_args().device
+parser.add_argument("--heic", choices=["yes", "no"], default="yes", help="its reader is GPL 2.0")
+parser.add_argument("--dicom", choices=["yes", "no"], default="no")
+options = parser.parse_args()
 
 project = tomllib.loads(Path("pyproject.toml").read_text())["project"]
-if device == "cuda":
+if options.device == "cuda":
     requirements = project["dependencies"] + project["optional-dependencies"]["cuda"]
 else:  # the same module, without the CUDA provider that is most of the GPU wheel
     requirements = [r.replace("onnxruntime-gpu", "onnxruntime") for r in project["dependencies"]]
+if options.heic == "no":
+    requirements = [r for r in requirements if not r.startswith("pillow-heif")]
+if options.dicom == "yes":
+    requirements += project["optional-dependencies"]["dicom"]
 print("\n".join(requirements))
