@@ -34,11 +34,13 @@ if TYPE_CHECKING:
 
 _SAMPLE = 64  # images, from which the typical size and edge colour are estimated
 _EXEMPLAR_SIDE = 320  # pixels, at most
+_LABELLER_SIDE = 512  # pixels, at least, if the file has them; the labeller resizes from there
 
 
 class ImageKind(InputKind[ImageSpec]):
     has_columns = False
     occluded_examples = 3
+    default_labeller = "google/siglip-base-patch16-224"
     card_text: ClassVar[Mapping[str, str]] = {
         "regions": "regions",
         "gradients": "",
@@ -121,6 +123,14 @@ class ImageKind(InputKind[ImageSpec]):
         if recipe.augmentation == "none":
             return None
         return Augmenter(self.spec, recipe.augmentation, train[:: max(1, len(train) // _SAMPLE)])
+
+    def phrase_scores(
+        self, examples: Sequence[Example], phrases: Sequence[str], labeller: str, device: str
+    ) -> np.ndarray:
+        from conceptserve_training.inputs.images.siglip import ImageTextModel
+
+        pictures = (self.picture(example, _LABELLER_SIDE)[0] for example in examples)
+        return ImageTextModel(labeller, device).similarities(pictures, len(examples), phrases)
 
     def synthetic_inputs(self, count: int, random: np.random.Generator) -> np.ndarray:
         return random.integers(256, size=(count, *self.spec.shape), dtype=np.uint8)
