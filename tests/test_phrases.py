@@ -230,6 +230,7 @@ def test_the_mark_is_shown_in_a_terminal_and_a_notebook(root, bundle):
     predictions = model.predict_batch([root / "0.png"])
     printed = command("predict", bundle, root / "0.png")
     assert "a tall bar*" in printed
+    assert "% match" in printed
     assert note in printed
     for result in (predictions, predictions[0], model.get_model()):
         assert note in result._repr_html_()
@@ -360,3 +361,5 @@ def test_training_uses_the_labeller_that_is_set(trained, tiny_siglip, where):
 def test_a_folder_without_a_model_is_refused(tmp_path):
     with pytest.raises(ConceptServeError, match=r"labeller: can't load .* expected an image-text"):
         ImageTextModel(str(tmp_path)).similarities([], 0, ["red"])
+    with pytest.raises(InvalidInputError, match="is not a folder"):
+        ImageTextModel(str(tmp_path / "absent"))

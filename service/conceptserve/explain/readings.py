@@ -25,7 +25,8 @@ _SCALES = np.array([-1, *10.0 ** np.arange(9, -1, -1), -1])
 def reading(concept: ConceptSpec, activation: float) -> str:
     amount = concept.offset + concept.gain * activation
     if concept.measure == "probability":
-        return f"{amount:z.0%} likely"
+        # A phrase's score is relative to the training examples, so it says nothing of the odds.
+        return f"{amount:z.0%} {'match' if concept.model_labelled else 'likely'}"
     if concept.measure == "presence":
         return "yes" if amount > 0.5 else "no"
     return f"{concept.measure} {amount:z.2f}"

@@ -36,6 +36,11 @@ class ImageTextModel:
             self._name = str(folder)
             files = sorted((file.name, file.stat()) for file in folder.iterdir() if file.is_file())
             identity = repr([(file, status.st_size, status.st_mtime_ns) for file, status in files])
+        elif folder.is_absolute() or name.startswith("."):
+            raise InvalidInputError(
+                f"labeller: {name} is not a folder; expected the folder of an image-text model, "
+                "or its name on huggingface.co"
+            )
         else:
             self._name, _, revision = name.partition("@")
             self._revision = revision or _REVISIONS.get(self._name)
