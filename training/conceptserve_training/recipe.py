@@ -43,6 +43,7 @@ class Recipe(BaseModel):
     group: str | None = optional(None)  # a column
     time: str | None = optional(None)  # a column
     group_copies: bool | None = optional(None)  # a new run sets it if its data has copies
+    group_similar: bool | None = optional(None)  # likewise, if it has pictures of one object
 
     task: TaskName = optional("classification")
     positive: str | None = optional(None)
