@@ -64,6 +64,8 @@ def train(
     weights: str | None = None,
     monotone: Mapping[str, Literal["up", "down"]] | None = None,
     fixed: Sequence[str] | None = None,
+    normal: str | int | None = None,
+    masks: StrPath | None = None,
     class_concepts: StrPath | None = None,
     concept_names: StrPath | Sequence[str] | None = None,
     concepts_from: StrPath | None = None,
@@ -80,7 +82,7 @@ def train(
 
     `data` is a path or a pandas DataFrame. `columns` names the columns of a file with no header.
     `recipe` is a TOML file or the name of a built-in recipe. `settings` override it, and the
-    arguments from `sheet` to `fixed` override the settings of the same names.
+    arguments from `sheet` to `masks` override the settings of the same names.
 
     `class_concepts` is a table of concept labels by class, and `concepts_from` is a cbm's
     checkpoint. `concept_names` is a file of phrases, or its lines, from which a pretrained model
@@ -97,6 +99,8 @@ def train(
         **{"task": task, "threshold": threshold, "costs": costs, "weights": weights},
         **{"monotone": monotone, "fixed": fixed},
         "positive": None if positive is None else as_text(positive),  # it may be True, or 1.0
+        "normal": None if normal is None else as_text(normal),
+        "masks": None if masks is None else str(Path(masks).resolve()),
     }
     settings |= {key: value for key, value in given.items() if value is not None}
     if isinstance(concept_names, str | os.PathLike):

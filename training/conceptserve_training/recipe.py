@@ -5,7 +5,7 @@ import math
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, ValidationError, field_validator
 from pydantic_core import PydanticCustomError
@@ -26,6 +26,8 @@ class Recipe(BaseModel):
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
     )
+    # Changed defaults. A stored recipe that lacks one of these keys keeps the field's own default.
+    for_new_runs: ClassVar[Mapping[str, object]] = {}
 
     seed: int = Field(default=0, ge=0, lt=2**32)
     val_fraction: float = Field(default=0.15, gt=0, lt=0.5)

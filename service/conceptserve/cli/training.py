@@ -66,6 +66,19 @@ def train(
     fixed: targets.Fixed = None,
     directions: targets.Directions = None,
     reasons: targets.Reasons = None,
+    normal: Annotated[
+        str | None,
+        typer.Option(
+            metavar="CLASS", help="protopnet: the class whose evidence is that no defect is found."
+        ),
+    ] = None,
+    masks: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FOLDER",
+            help="protopnet: masks of where to look, each with the stem of its picture.",
+        ),
+    ] = None,
     concepts: Annotated[
         str | None,
         typer.Option(
@@ -150,6 +163,8 @@ def train(
         decimal=decimal,
         resume=resume,
         device=device,
+        normal=normal,
+        masks=masks,
         class_concepts=class_concepts,
         concept_names=concept_names,
         concepts_from=concepts_from,

@@ -20,7 +20,7 @@ from conceptserve_training.evaluation.curves import Epoch
 from conceptserve_training.families import find_family
 from conceptserve_training.family import Family, Task
 
-FORMAT_VERSIONS = (1, 2)  # 2 has a target other than the likeliest class
+FORMAT_VERSIONS = (1, 2)  # 2 has a target, an input or a setting that 1 lacks
 _HEADER_KEY = "conceptserve"
 
 Header = TypeVar("Header", bound=BaseModel)

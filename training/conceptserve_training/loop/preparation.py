@@ -1,13 +1,14 @@
 """From a user's data and options to an untrained model. Mismatches are refused before any work."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
 
-from conceptserve.bundle.manifest import InputSpec, TargetSpec
+from conceptserve.bundle.manifest import InputSpec, TableSpec, TargetSpec
 from conceptserve.errors import InvalidInputError, listed, quoted
 from conceptserve.tables.cells import canonical, matches
 from conceptserve.tables.table import Hints
@@ -35,7 +36,9 @@ from conceptserve_training.loop.checkpoint import Checkpoint, load_state, read_c
 from conceptserve_training.recipe import Recipe
 from conceptserve_training.targets.registry import target_for, target_type
 
-_SPLIT_SETTINGS = ("seed", "val_fraction", "test_fraction", "group", "time", "group_copies")
+_GROUPINGS = ("group_copies", "group_similar")
+_SPLIT_SETTINGS = ("seed", "val_fraction", "test_fraction", "group", "time", *_GROUPINGS)
+_PATCH_SETTINGS = ("normal", "masks")  # only a family that finds patches takes them
 _READING_SETTINGS = ("without", "sheet", "types", "missing", "weights", "group", "time")
 
 
@@ -56,6 +59,12 @@ def prepare_run(
     If one of the `unfinished` runs has these settings and data, its reading of the columns and its
     splits are kept. Any phrases are scored on the `device`.
     """
+    for setting in _PATCH_SETTINGS:
+        if setting in settings and setting not in family.recipe_type.model_fields:
+            raise InvalidInputError(
+                f"{family.name} takes no --{setting}; expected the family protopnet, which "
+                "finds its evidence in patches of a picture. Train that, or leave the option out"
+            )
     cbm_run, cbm = (
         _load_cbm(concepts_from) if concepts_from and family.takes_concept_model else (None, None)
     )
@@ -72,18 +81,18 @@ def prepare_run(
         settings = {"labeller": KINDS[source.kind].default_labeller} | settings
     else:
         _require_suitable(family, source, has_concepts, bool(class_concepts), bool(concepts_from))
-    recipe = family.recipe_type.from_settings(settings)
+    recipe = family.recipe_type.from_settings({**family.recipe_type.for_new_runs, **settings})
     _check_label_column(source, where, label, getattr(recipe, "concepts", ()))
     _require_task(family, recipe)
     spec = None
     for earlier in (run for run in unfinished if run.family == family.name):
-        for own in (recipe, with_split_settings(recipe, source)):
+        for own in _possible_recipes(family, settings, source):
             same = own.model_dump(mode="json") == earlier.recipe
             if not spec and same and trained_on(earlier, own, source):
                 recipe, spec = own, earlier.input
     model, dataset = prepare(family, recipe, source, class_concepts, cbm, spec, device)
     # Only these, since a family may also fill in settings of its own, which are stored unset.
-    decided = {key: getattr(model.recipe, key) for key in ("folds", "group_copies")}
+    decided = {key: getattr(model.recipe, key) for key in ("folds", *_GROUPINGS)}
     recipe = recipe.model_copy(update=decided)
     if cbm_run and not _has_same_splits(dataset, cbm_run):
         progress.warn(
@@ -91,7 +100,7 @@ def prepare_run(
             "learned from examples that are held out here, the accuracy will be overestimated."
         )
     run = Checkpoint(
-        format_version=1 if model.task.target == TargetSpec() else 2,
+        format_version=_oldest_format(recipe, model.task, cbm_run),
         name=name,
         family=model.name,
         recipe=recipe.model_dump(mode="json"),
@@ -193,6 +202,26 @@ def trained_on(run: Checkpoint, recipe: Recipe, source: Source) -> Dataset | Non
     except InvalidInputError:
         return None
     return dataset if dataset.sha256() == run.data_sha256 else None
+
+
+def _possible_recipes(
+    family: type[Family], settings: dict[str, object], source: Source
+) -> Iterator[Recipe]:
+    """What a run with these settings stored, whether this release began it or an earlier one."""
+    for defaults in (family.recipe_type.for_new_runs, {}):
+        with suppress(InvalidInputError):  # the settings may be valid only with the new defaults
+            yield (recipe := family.recipe_type.from_settings({**defaults, **settings}))
+            yield (decided := with_split_settings(recipe, source))
+            yield decided.model_copy(update={"group_similar": recipe.group_similar})
+
+
+def _oldest_format(recipe: Recipe, task: Task, concept_model: Checkpoint | None) -> int:
+    """2 if a release that reads only format 1 would misread the checkpoint."""
+    new_settings = {*_PATCH_SETTINGS, "group_similar", *recipe.for_new_runs}
+    parts = task.spec.columns if isinstance(task.spec, TableSpec) else (task.spec,)
+    is_plain = task.target == TargetSpec() and new_settings.isdisjoint(recipe.model_dump())
+    is_plain &= concept_model is None or concept_model.format_version == 1
+    return 1 if is_plain and not any(part.needs_format_2 for part in parts) else 2
 
 
 def _require_task(family: type[Family], recipe: Recipe) -> None:
