@@ -27,7 +27,7 @@ from conceptserve.bundle.reading import open_bundle
 from conceptserve.bundle.writing import draft_bundle
 from conceptserve.errors import BundleError
 from conceptserve_training import progress
-from conceptserve_training.data.dataset import Dataset
+from conceptserve_training.data.dataset import Dataset, Split
 from conceptserve_training.evaluation.curves import write_curves
 from conceptserve_training.evaluation.outputs import cpu_session, one_output
 from conceptserve_training.exporting.exemplars import ExemplarStore
@@ -37,6 +37,7 @@ from conceptserve_training.exporting.precision.agreement import Predictions, agr
 from conceptserve_training.exporting.precision.conversion import convert_backbones
 from conceptserve_training.exporting.probe import probe_scores
 from conceptserve_training.exporting.publishing import publish
+from conceptserve_training.exporting.score_gap import warn_of_gap
 from conceptserve_training.exporting.statistics import DataStatistics
 from conceptserve_training.exporting.top_terms import add_top_terms
 from conceptserve_training.family import Family
@@ -94,11 +95,16 @@ def export_bundle(
             session = cpu_session(draft.path, spec)
         checked = np.concatenate([held_out, synthetic, train.inputs[sources]])
         metrics["onnx_logit_difference"] = check_parity(graph, session, checked)
+        logits: dict[Split, np.ndarray] = {}
         for name in feed.held_out:
-            if name == "test" or model.out_of_fold() is None:
-                split = dataset.splits[name]
-                logits = one_output(session, LOGITS, split.inputs, f"evaluate: {name}")
-                metrics |= target.metrics(name, logits, split.labels)
+            split = dataset.splits[name]
+            if name == "test" or (out_of_fold := model.out_of_fold()) is None:
+                logits[name] = one_output(session, LOGITS, split.inputs, f"evaluate: {name}")
+                metrics |= target.metrics(name, logits[name], split.labels)
+            else:
+                scale = target.spec.scale / float(model.temperature)
+                logits[name] = out_of_fold[-len(split) :].cpu().numpy() * scale + target.spec.mean
+        warn_of_gap(dataset, model.recipe, target, logits)
         metrics["temperature"] = float(model.temperature)
 
         concepts = statistics.with_ranges(model.describe_concepts(expected[ACTIVATIONS].shape[1]))

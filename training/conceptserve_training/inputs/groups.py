@@ -6,12 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
+from conceptserve.errors import InvalidInputError
 from conceptserve.tables.cells import canonical, canonical_label, is_missing, matches, parse_number
 from conceptserve.tables.dates import parse_date
 from conceptserve_training.data.column import Column
 from conceptserve_training.data.concepts import match_columns
 from conceptserve_training.data.dataset import Example
-from conceptserve_training.recipe import Recipe
+from conceptserve_training.inputs.images.similar import are_large, joined, similar_groups
+from conceptserve_training.recipe import SMALL_IMAGE, Recipe
 
 # A row's equals are copies if independent columns would give it fewer than _MAX_EXPECTED, and would
 # give it as many as it has with less than this chance.
@@ -23,7 +25,8 @@ _MIN_SHARE = 0.01  # of the examples; fewer copies barely change a score
 def group_ids(examples: Sequence[Example], recipe: Recipe) -> np.ndarray | None:
     """Each example's group, from 0. None if every example stands alone."""
     if recipe.group is None:
-        return copy_ids(examples, recipe) if recipe.group_copies else None
+        copies = copy_ids(examples, recipe) if recipe.group_copies else None
+        return _merged(copies, similar_ids(examples, recipe)) if recipe.group_similar else copies
     column = _named(recipe.group, "group", examples, recipe)
     if blank := [text for text in column.counts if column.markers.in_text(text)]:
         raise column.error(blank[0], "; expected the example's group. Fill it in")
@@ -57,11 +60,49 @@ def copy_ids(examples: Sequence[Example], recipe: Recipe) -> np.ndarray | None:
         ids = _equal_rows(examples, recipe)
     else:
         return None
-    if len(ids) - ids.max() - 1 < _MIN_SHARE * len(ids):
+    if not has_many_copies(ids):
         return None
     labels = _ids(canonical_label(example.label) for example in examples)
     kinds = np.bincount(np.unique(np.stack([ids, labels]), axis=1)[0])
     return None if (kinds[np.bincount(ids) > 1] > 1).mean() > _MAX_DISAGREEMENT else ids
+
+
+def may_have_similar(examples: Sequence[Example], recipe: Recipe) -> bool:
+    """Whether to look for near copies: only among large pictures, and unless it is turned off."""
+    if recipe.group_similar is not None:
+        return recipe.group_similar
+    is_shrunk = recipe.image_size is not None and np.max(recipe.image_size) <= SMALL_IMAGE
+    return not is_shrunk and are_large(_files(examples))
+
+
+def similar_ids(examples: Sequence[Example], recipe: Recipe, sure: bool = False) -> np.ndarray:
+    """An id that near copies share, such as several exposures of one object."""
+    if not (files := _files(examples)):
+        raise InvalidInputError(
+            "group_similar: got data that isn't image files; expected pictures. Leave it out, or "
+            "name a column of groups with --group"
+        )
+    has_classes = recipe.task == "classification"
+    classes = _ids(canonical_label(one.label) if has_classes else "" for one in examples)
+    return _ids(similar_groups(files, classes, sure).tolist())
+
+
+def has_many_copies(ids: np.ndarray) -> bool:
+    return bool(len(ids) - ids.max() - 1 >= _MIN_SHARE * len(ids))
+
+
+def _files(examples: Sequence[Example]) -> list[Path]:
+    return [example.content for example in examples if isinstance(example.content, Path)]
+
+
+def _merged(first: np.ndarray | None, second: np.ndarray) -> np.ndarray:
+    """Examples that share either id share the new one."""
+    if first is None:
+        return second
+    groups = rows = np.arange(len(first))
+    for ids in (first, second):
+        groups = joined(groups, rows, np.unique(ids, return_index=True)[1][ids])
+    return _ids(groups.tolist())
 
 
 def _equal_rows(examples: Sequence[Example], recipe: Recipe) -> np.ndarray:

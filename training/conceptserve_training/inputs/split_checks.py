@@ -6,7 +6,13 @@ import numpy as np
 
 from conceptserve_training import progress
 from conceptserve_training.data.dataset import Example, Split
-from conceptserve_training.inputs.groups import copy_ids, group_ids, times_of
+from conceptserve_training.inputs.groups import (
+    copy_ids,
+    group_ids,
+    may_have_similar,
+    similar_ids,
+    times_of,
+)
 from conceptserve_training.recipe import Recipe
 
 Splits = Mapping[Split, Sequence[Example]]
@@ -21,6 +27,8 @@ def describe_splits(splits: Splits, recipe: Recipe) -> None:
         progress.say(f"Examples with the same {recipe.group!r} share a split. It isn't an input.")
         problem = f"have a {recipe.group!r} that is also in training"
         _warn_of_overlap(splits, group_ids(examples, recipe), problem, "Move them", 0)
+    elif recipe.group_similar:
+        _describe_similar(splits, recipe)
     elif recipe.group_copies:
         progress.say("Some examples are copies of others. Copies share a split.")
     if (times := times_of(examples, recipe)) is not None:
@@ -35,15 +43,61 @@ def describe_splits(splits: Splits, recipe: Recipe) -> None:
     if isinstance(examples[0].content, Mapping):  # images have a check of their own
         ids = copy_ids(examples, recipe)
         _warn_of_overlap(splits, ids, "are copies of training rows", "Keep one of each", _MIN_SHARE)
+    else:
+        _warn_of_similar(splits, recipe)
+
+
+def independent_ids(splits: Splits, recipe: Recipe) -> dict[Split, np.ndarray]:
+    """By split, an id that examples share if they are not independent, as far as can be told."""
+    examples = [example for own in splits.values() for example in own]
+    if recipe.group is None and may_have_similar(examples, recipe):
+        return _by_split(splits, similar_ids(examples, recipe))
+    ids = group_ids(examples, recipe)
+    return _by_split(splits, np.arange(len(examples)) if ids is None else ids)
+
+
+def _describe_similar(splits: Splits, recipe: Recipe) -> None:
+    pool = [one for own in splits.values() for one in own if one.split in (None, "train")]
+    sizes = np.bincount(ids := similar_ids(pool, recipe))
+    if sizes.max() == 1:
+        return
+    sure = similar_ids(pool, recipe, sure=True)
+    shown = sure if sure.max() + 1 < len(pool) else ids
+    first, second = np.flatnonzero(shown == np.bincount(shown).argmax())[:2]
+    progress.say(
+        f"{sizes[sizes > 1].sum()} pictures are near copies of others, in {(sizes > 1).sum()} "
+        f"groups of up to {sizes.max()}. Each group shares a split. To name the groups yourself, "
+        f"use --group; to turn this off, --set group_similar=false. One pair is:\n"
+        f"  {pool[first].origin} and {pool[second].origin}"
+    )
+
+
+def _warn_of_similar(splits: Splits, recipe: Recipe) -> None:
+    examples = [example for own in splits.values() for example in own]
+    is_arranged = recipe.group_similar or recipe.group is not None or recipe.time is not None
+    # A split that was drawn by groups or by time is as it should be.
+    names = [
+        k for k, own in splits.items() if k != "train" and (own[0].split == k or not is_arranged)
+    ]
+    if names and may_have_similar(examples, recipe):
+        problem = "look like other shots of an object that is in training"
+        fix = "Put all the pictures of an object in one split"
+        ids = similar_ids(examples, recipe, sure=True)
+        _warn_of_overlap(splits, ids, problem, fix, _MIN_SHARE, names)
 
 
 def _warn_of_overlap(
-    splits: Splits, ids: np.ndarray | None, problem: str, fix: str, tolerated: float
+    splits: Splits,
+    ids: np.ndarray | None,
+    problem: str,
+    fix: str,
+    tolerated: float,
+    names: Sequence[Split] = ("val", "test"),
 ) -> None:
     if ids is None:
         return
     own = _by_split(splits, ids)
-    for name in (name for name in splits if name != "train"):
+    for name in (name for name in splits if name in names):
         shared = np.flatnonzero(np.isin(own[name], own["train"]))
         if len(shared) > tolerated * len(own[name]):
             original = splits["train"][int((own["train"] == own[name][shared[0]]).argmax())]

@@ -9,7 +9,14 @@ import numpy as np
 
 from conceptserve.errors import InvalidInputError
 from conceptserve_training.data.dataset import Dataset, Example, Source, Split
-from conceptserve_training.inputs.groups import copy_ids, group_ids, times_of
+from conceptserve_training.inputs.groups import (
+    copy_ids,
+    group_ids,
+    has_many_copies,
+    may_have_similar,
+    similar_ids,
+    times_of,
+)
 from conceptserve_training.recipe import Recipe
 from conceptserve_training.targets.registry import target_type
 
@@ -23,7 +30,8 @@ _GROUPS_PER_STRATUM = 5  # with fewer, taking a group from each would hold out f
 def with_split_settings(recipe: AnyRecipe, source: Source) -> AnyRecipe:
     """Sets what a new run decides from its data, so that its recipe says how it was split.
 
-    `group_copies` stays unset unless there are copies, as in every run from before it existed.
+    `group_copies` and `group_similar` stay unset unless there are copies or near copies, as in
+    every run from before they existed.
     """
     if recipe.time is not None:
         if recipe.folds:
@@ -32,11 +40,27 @@ def with_split_settings(recipe: AnyRecipe, source: Source) -> AnyRecipe:
                 "on; expected only one of --folds and --time"
             )
         return recipe.model_copy(update={"folds": 0})
-    if recipe.group is None and recipe.group_copies is None:
-        examples = source.training_examples()
-        if examples and copy_ids(examples, recipe) is not None:
-            return recipe.model_copy(update={"group_copies": True})
+    if recipe.group is not None or not (examples := source.training_examples()):
+        return recipe
+    if recipe.group_copies is None and copy_ids(examples, recipe) is not None:
+        recipe = recipe.model_copy(update={"group_copies": True})
+    if recipe.group_similar is None and _needs_similar_groups(source, recipe):
+        recipe = recipe.model_copy(update={"group_similar": True})
     return recipe
+
+
+def _needs_similar_groups(source: Source, recipe: Recipe) -> bool:
+    marked, examples = {example.split for example in source.examples}, source.training_examples()
+    draws = "val" not in marked or (recipe.test_fraction and "test" not in marked) or recipe.folds
+    if not draws or not may_have_similar(examples, recipe):
+        return False
+    if not has_many_copies(similar_ids(examples, recipe)):
+        return False
+    try:
+        split_examples(source, recipe.model_copy(update={"group_similar": True}))
+    except InvalidInputError:  # too few groups to hold any out; `describe_splits` will warn
+        return False
+    return True
 
 
 def split_examples(source: Source, recipe: Recipe) -> dict[Split, list[Example]]:
@@ -123,7 +147,9 @@ def _strata(examples: Sequence[Example], groups: np.ndarray, recipe: Recipe) -> 
         members[key].append(index)
     if (count := int(groups.max()) + 1) == len(examples):
         return [groups[own].tolist() for own in members.values()]
-    if count < _GROUPS_PER_STRATUM * len(members):
+    # Nobody asked for groups of near copies, so they must never cost a class its training examples.
+    by_class = recipe.group_similar and recipe.group is None and recipe.task == "classification"
+    if count < _GROUPS_PER_STRATUM * len(members) and not by_class:
         return [list(range(count))]
     strata, is_free = [], np.ones(count, bool)
     for own in sorted(members.values(), key=len):
