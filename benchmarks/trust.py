@@ -100,7 +100,9 @@ def corrections(run: Run) -> None:
 
 
 def birds(run: Run) -> None:
-    report = audit(run.train("protopnet", run.sources[0], "birds"), run.sources[0]).report
+    report = audit(
+        run.train("protopnet", run.sources[0], "birds"), run.sources[0], thorough=True
+    ).report
     print(f"accuracy {report.accuracy:.1%}; {report.patches}")
 
 

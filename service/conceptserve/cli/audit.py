@@ -29,10 +29,21 @@ def audit(
             help="Compare this column's groups, and find what stands in for it. Can be repeated.",
         ),
     ] = None,
+    masks: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FOLDER",
+            help="Check that the boxes fall on these masks, each with the stem of its picture.",
+        ),
+    ] = None,
     out: Annotated[
         Path | None,
         typer.Option(help="The card's .html file, or its folder; by default, beside the bundle."),
     ] = None,
+    thorough: Annotated[
+        bool,
+        typer.Option("--thorough", help="Give the slow checks their full samples of photos."),
+    ] = False,
     effort: Annotated[
         float, typer.Option(min=0.01, max=1000, help="Multiplies the slow checks' sample sizes.")
     ] = 1,
@@ -46,6 +57,7 @@ def audit(
     \b
     Examples:
       conceptserve audit exported/flowers photos/
+      conceptserve audit exported/tiles photos/ --masks masks/
       conceptserve audit exported/loans loans.csv --protected sex --require 'auc>=0.8'
       conceptserve audit exported/cells cells.csv --require 'accuracy>=0.95' --require 'problems<=0'
     """
@@ -55,7 +67,9 @@ def audit(
         from conceptserve_training.audit.summary import summary_lines
     wanted = [parse(text) for text in require or ()]
     hints = hints_from(columns, decimal, sheet)
-    card = auditing.audit(bundle, data, split, out, effort, wanted, hints, protected or ())
+    card = auditing.audit(
+        bundle, data, split, out, effort, wanted, hints, protected or (), masks, thorough
+    )
     report = card.report
     if as_json:
         typer.echo(card.json.read_text("utf-8"), nl=False)

@@ -21,11 +21,14 @@ from conceptserve_training.audit.card import render_card
 from conceptserve_training.audit.comparison import compare
 from conceptserve_training.audit.gallery import build_gallery
 from conceptserve_training.audit.groups import Groups, find_columns, group_by
+from conceptserve_training.audit.mask_findings import location_checked
+from conceptserve_training.audit.masks import Masks, match_masks, measure_masks
 from conceptserve_training.audit.named import measure_named
 from conceptserve_training.audit.patches import measure_patches
 from conceptserve_training.audit.protected import measure_protected
 from conceptserve_training.audit.report import Report
 from conceptserve_training.audit.requirements import Requirement, check
+from conceptserve_training.audit.rivals import exported_split
 from conceptserve_training.audit.rule_list import measure_rules
 from conceptserve_training.audit.subject import Subject
 from conceptserve_training.audit.terms import measure_relevances, terms_needed, unnamed_share
@@ -54,31 +57,47 @@ def audit(
     requirements: Sequence[Requirement] = (),
     hints: Hints = NO_HINTS,
     protected: Sequence[str] = (),
+    masks: Path | None = None,
+    thorough: bool = False,
 ) -> Card:
     opened = open_bundle(bundle)
     split, examples = read_split(opened, data, split, hints)
     page = _card_path(opened, out)
     columns = find_columns(protected, examples)
-    subject = Subject(opened, examples, effort)
+    marked = match_masks(masks, examples, opened.manifest) if masks else {}
+    subject = Subject(opened, examples, effort, thorough)
     groups = [group_by(column, subject.data.examples) for column in columns]
-    report = with_verdict(_measure(subject, data, split, len(examples), groups), subject)
+    every_method = any(one.figure.startswith("comparison.") for one in requirements)
+    report = _measure(subject, data, split, len(examples), groups, marked, every_method)
+    report = with_verdict(report, subject)
     report = dataclasses.replace(report, requirements=check(requirements, report))
     card = Card(report, page, page.with_suffix(".json"))
     _write(card.json, json.dumps(dataclasses.asdict(report), allow_nan=False, default=dict) + "\n")
     with progress.bar("audit: model card"):
-        _write(card.html, render_card(report, subject))
+        _write(card.html, render_card(report, subject, marked))
     return card
 
 
 def _measure(
-    subject: Subject, data: Path, split: str, available: int, groups: Sequence[Groups]
+    subject: Subject,
+    data: Path,
+    split: str,
+    available: int,
+    groups: Sequence[Groups],
+    masks: Masks,
+    every_method: bool,
 ) -> Report:
     bundle, manifest = subject.bundle, subject.manifest
-    patches = unfamiliar = None
+    patches = on_masks = unfamiliar = None
     if grid := manifest.patch_grid:
-        patches = measure_patches(subject, grid, read_annotations(data, subject.data.examples))
+        on_masks = measure_masks(subject, grid, masks) if masks else None
+        with progress.bar("audit: annotations", quiet_under=2):
+            annotations = read_annotations(data, subject.data.examples)
+        patches = measure_patches(subject, grid, annotations)
     if manifest.novelty_threshold:
         unfamiliar = float((subject.outputs[NOVELTY] > manifest.novelty_threshold).mean())
+    with progress.bar("audit: groups", quiet_under=2):
+        protected = {one.column: measure_protected(subject, one) for one in groups}
     return Report(
         model=bundle.name,
         version=bundle.version,
@@ -87,17 +106,20 @@ def _measure(
         split=split,
         examples=len(subject.labels),
         scope=_scope(split, len(subject.labels), available),
+        thorough=subject.thorough,
         unfamiliar_share=unfamiliar,
         **_predictions(subject),
         **_at_export(subject),
         terms_needed=terms_needed(subject),
-        comparison=compare(subject),
+        comparison=compare(subject, every_method),
         relevances=measure_relevances(subject),
         unnamed_share=unnamed_share(subject),
         patches=patches,
+        location=location_checked(manifest, on_masks, patches),
+        masks=on_masks,
         named=measure_named(subject) if manifest.named_concepts else None,
         rules=measure_rules(subject),
-        protected={one.column: measure_protected(subject, one) for one in groups},
+        protected=protected,
         learning_curves=read_curves(bundle),
         gallery=build_gallery(subject),
     )
@@ -127,7 +149,7 @@ def _predictions(subject: Subject) -> dict[str, Any]:
 
 def _at_export(subject: Subject) -> dict[str, Any]:
     metrics, key = subject.manifest.metrics, subject.target.score_key
-    split = next((name for name in ("test", "val") if f"{name}_{key}" in metrics), "val")
+    split = exported_split(subject.manifest, key)
     fields: dict[str, Any] = {"score": key}
     for whose, prefix in (("exported", ""), ("baseline", "baseline_"), ("probe", "probe_")):
         fields[f"{whose}_score"] = metrics.get(f"{split}_{prefix}{key}")

@@ -8,13 +8,14 @@ from conceptserve.bundle.manifest import LOGITS
 from conceptserve.display.score_text import SCORE_NAMES, score_text
 from conceptserve.display.steps import amount
 from conceptserve_training.audit import plots
+from conceptserve_training.audit.masks import Masks
 from conceptserve_training.audit.report import Report
 from conceptserve_training.audit.subject import Subject
 from conceptserve_training.audit.summary import main_scores
 from conceptserve_training.audit.thumbnails import Thumbnails
 
 
-def render_card(report: Report, subject: Subject) -> str:
+def render_card(report: Report, subject: Subject, masks: Masks) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "templates"),
         autoescape=True,  # names come from users' data
@@ -43,6 +44,7 @@ def render_card(report: Report, subject: Subject) -> str:
         forecasts=subject.target.forecasts(subject.outputs[LOGITS], subject.labels),
         shapes=subject.shapes,
         plots=plots,
+        masks=masks,
         thumbnails=Thumbnails(subject),
     )
 

@@ -21,12 +21,13 @@ class MethodFigures:
     faithfulness_error: float | None  # the standard error over examples
     lipschitz: float | None  # 0 is best
     lipschitz_same_seed: float | None  # leaves out the noise of drawing new samples
-    seconds: float  # for one explanation
+    seconds: float  # for one explanation; 0 if the method wasn't run
 
 
 @dataclass(frozen=True)
 class Comparison:
     examples: int
+    other_examples: int  # the first of those, which the post-hoc methods also got
     neighbours: int
     regions: int
     samples: int  # for LIME and KernelSHAP
@@ -36,25 +37,34 @@ class Comparison:
     methods: dict[str, MethodFigures]
 
 
-def compare(subject: Subject) -> Comparison:
+def compare(subject: Subject, every_method: bool = False) -> Comparison:
+    """A quick audit of large pictures skips the post-hoc methods, unless `every_method` is set."""
     regions = subject.regions(side=4 if subject.kind.is_large else 7)
-    post_hoc, own = PostHoc(subject, regions), _OwnTerms(subject, regions)
+    usual = int(np.clip(2000 // regions.count, 3, 20))
+    examples = _examples(subject)[: subject.count(3, usual, quick=3, fewest=2)]
+    # They take 180 passes for a picture where the terms take 18, and no verdict depends on them.
+    others = min(subject.count(3, usual, quick=1.35, fewest=int(every_method)), len(examples))
+    post_hoc, own = PostHoc(subject, regions, is_used=others > 0), _OwnTerms(subject, regions)
     methods = {"terms": own.terms} | post_hoc.methods
     if subject.has_learned_relevances:
         methods["relevances"] = own.relevances
-    count = subject.count(3, int(np.clip(2000 // regions.count, 3, 20)))
     neighbours = (1 if subject.kind.is_large else 4) if regions.continuous.any() else 0
     measured = {name: defaultdict[str, list[float]](list) for name in methods}
     random = np.random.default_rng(0)
 
-    with progress.bar("audit: other methods", count) as bar, torch.random.fork_rng(devices=[]):
-        for example, x in enumerate(subject.data.inputs[:count]):
+    steps = len(examples) * len(methods) - (len(examples) - others) * len(post_hoc.methods)
+    with progress.bar("audit: faithfulness", steps) as bar, torch.random.fork_rng(devices=[]):
+        for turn, example in enumerate(examples):
+            x = subject.data.inputs[example]
             label = int(subject.explained[example])
             removed = subject.run(regions.each_removed(x))
             whole = subject.margins(subject.outputs[LOGITS][example, None])[0, label]
             drops = whole - subject.margins(removed[LOGITS])[:, label]
             near = [regions.neighbour(x, random) for _ in range(neighbours)]
             for name, method in methods.items():
+                if turn >= others and name in post_hoc.methods:
+                    continue
+                bar.note(f"{turn + 1} of {len(examples)}, {name}")
                 found = measured[name]
                 torch.manual_seed(example)
                 start = perf_counter()
@@ -66,9 +76,11 @@ def compare(subject: Subject) -> Comparison:
                 found["lipschitz"].append(_lipschitz(method, label, explanation, near, seed=None))
                 if name in SAMPLING and not subject.kind.is_large:
                     found["same_seed"].append(_lipschitz(method, label, explanation, near, example))
-            bar.advance()
+                bar.advance()
+        bar.note(f"{len(examples)} of {len(examples)}")
     return Comparison(
-        examples=count,
+        examples=len(examples),
+        other_examples=others,
         neighbours=neighbours,
         regions=regions.count,
         samples=post_hoc.samples,
@@ -77,6 +89,12 @@ def compare(subject: Subject) -> Comparison:
         why_no_gradients=post_hoc.why_no_gradients,
         methods={name: _summarise(found) for name, found in measured.items()},
     )
+
+
+def _examples(subject: Subject) -> list[int]:
+    """Leaves out a normal class's answers if it can, since they have no patch to be faithful to."""
+    found = subject.decisive_terms()[0].tolist() if subject.manifest.patch_grid else []
+    return found or list(range(len(subject.data)))
 
 
 class _OwnTerms:
@@ -130,7 +148,7 @@ def _summarise(found: dict[str, list[float]]) -> MethodFigures:
     known = [value for value in found["faithfulness"] if np.isfinite(value)]
     error = float(np.std(known, ddof=1) / len(known) ** 0.5) if len(known) > 1 else None
     stability = _mean(found["lipschitz"]), _mean(found["same_seed"])
-    return MethodFigures(_mean(known), error, *stability, float(np.median(found["seconds"])))
+    return MethodFigures(_mean(known), error, *stability, float(np.median(found["seconds"] or 0)))
 
 
 def _mean(values: Iterable[float]) -> float | None:

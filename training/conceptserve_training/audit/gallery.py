@@ -15,6 +15,7 @@ _MIN_EXAMPLES = 20  # with fewer, neither a correlation nor a lack of change mea
 _SAME_ACTIVATIONS = 0.99  # correlation
 _SAME_PLACE = 0.9  # the share of examples with the same best patch
 _ON_BORDER = 0.8  # of a prototype's top patches
+_MIN_MATCHES = 5  # for a prototype that is zero on the other examples
 _DEAD_SPREAD = 1e-3  # of the largest spread of any activation
 
 
@@ -92,7 +93,11 @@ def _dead(subject: Subject) -> np.ndarray:
     spread = subject.activations.std(0)
     is_learned = np.array([not (one.columns or one.rule) for one in subject.manifest.concepts])
     constant = (spread <= _DEAD_SPREAD * spread.max()) & (len(subject.data) >= _MIN_EXAMPLES)
-    dead: np.ndarray = constant & subject.in_use & is_learned
+    # A defect's prototype should be silent on data without that defect.
+    absent = set(subject.target.classes) - set(map(subject.target.in_words, subject.labels))
+    is_absent = np.array([one.group in absent for one in subject.manifest.concepts])
+    is_silent = is_absent & ~subject.activations.any(0) & subject.target.has_classes
+    dead: np.ndarray = constant & subject.in_use & is_learned & ~is_silent
     return dead
 
 
@@ -107,7 +112,8 @@ def _originals(subject: Subject, alive: np.ndarray) -> dict[int, int]:
     for later, earlier in np.argwhere(np.tril(units.T @ units > _SAME_ACTIVATIONS, -1)).tolist():
         if later in originals or earlier in originals:
             continue
-        if peaks is None or (peaks[:, later] == peaks[:, earlier]).mean() >= _SAME_PLACE:
+        found = subject.activations[:, [later, earlier]].any(1)  # maps of zeros all peak alike
+        if peaks is None or (peaks[found, later] == peaks[found, earlier]).mean() >= _SAME_PLACE:
             originals[later] = earlier
     return originals
 
@@ -115,6 +121,8 @@ def _originals(subject: Subject, alive: np.ndarray) -> dict[int, int]:
 def _on_border(subject: Subject, cells: np.ndarray) -> bool:
     grid = subject.manifest.patch_grid
     if grid is None or min(grid.rows, grid.columns) < 6:  # a coarser grid is mostly border
+        return False
+    if len(cells) < min(_MIN_MATCHES, len(subject.data)):
         return False
     rows, columns = np.divmod(cells, grid.columns)
     outer = np.isin(rows, (0, grid.rows - 1)) | np.isin(columns, (0, grid.columns - 1))

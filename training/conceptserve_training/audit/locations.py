@@ -45,13 +45,17 @@ def part_purity(
 ) -> ScoreAndBaselines | None:
     """The mean share of a prototype's ten best patches that contain its most common part.
 
-    A patch is the served box or, with `published_size`, a square of 32 in 224 pixels.
+    A patch is the served box or, with `published_size`, a square of 32 in 224 pixels. A map of
+    zeros has no best patch.
     """
     if not annotations.parts:
         return None
     annotated = np.any([np.isfinite(p).any((1, 2)) for p in annotations.parts.values()], axis=0)
     ranks = np.where(annotated[:, None], -activations, np.inf).argsort(0, kind="stable")
     top = ranks[: min(TOP_PATCHES, annotated.sum())]  # patches × prototypes
+    found = np.take_along_axis(activations, top, 0) != 0
+    if not found.any():
+        return None
     if published_size:
         half = np.full(2, _PUBLISHED_SIDE / 2)
         middles = _middles(grid).clip(half, 1 - half)
@@ -64,10 +68,10 @@ def part_purity(
     def purity(patches: np.ndarray) -> float:
         low, high = patches[..., None, :2], patches[..., None, 2:]
         holds = [
-            ((points[top] >= low) & (points[top] <= high)).all(-1).any(-1).mean(0)
+            (((points[top] >= low) & (points[top] <= high)).all(-1).any(-1) & found).sum(0)
             for points in annotations.parts.values()
         ]
-        return float(np.max(holds, axis=0).mean())
+        return float((np.max(holds, axis=0) / found.sum(0).clip(min=1))[found.any(0)].mean())
 
     random = np.random.default_rng(0)
     chance = [purity(boxes[random.integers(len(boxes), size=top.shape)]) for _ in range(_DRAWS)]

@@ -15,7 +15,7 @@ from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 from conceptserve.bundle.manifest import ACTIVATIONS, LOGITS
 from conceptserve.explain.beliefs import Beliefs, nearest_value
 from conceptserve.targets.registry import target_of
-from conceptserve_training import progress
+from conceptserve_training.audit.steps import counted
 from conceptserve_training.audit.subject import Subject
 from conceptserve_training.data.concepts import MISSING
 from conceptserve_training.evaluation.named_concepts import (
@@ -129,7 +129,7 @@ def measure_corrections(subject: Subject, labels: np.ndarray) -> Corrections | N
     steps = corrected(manifest, subject.activations, labels) - subject.activations
 
     right = np.zeros((1 + _RANDOM_ORDERS, 1 + count))
-    for example in examples:
+    for example in counted("audit: corrections", examples):
         sums = subject.sums(example)
         effects = (members * steps[example]) @ sums.relevances.T  # named concepts × classes
         ranked = [places[one.concept_name] for one in beliefs.suggestions(sums, ())]
@@ -190,8 +190,8 @@ def _occlusions(subject: Subject) -> np.ndarray:
     """Examples × regions × concepts: how far each activation moves when a region is removed."""
     regions = subject.regions(side=8 if subject.kind.is_large else 7)
     count = subject.kind.occluded_examples
-    inputs = subject.data.inputs[: subject.count(count, count)]
-    with progress.bar("audit: occlusion"):
-        removed = np.stack([subject.run(regions.each_removed(x))[ACTIVATIONS] for x in inputs])
+    inputs = subject.data.inputs[: subject.count(count, count, quick=2)]
+    each = counted("audit: occlusion", list(inputs))
+    removed = np.stack([subject.run(regions.each_removed(x))[ACTIVATIONS] for x in each])
     moves: np.ndarray = np.abs(removed - subject.activations[: len(inputs), None])
     return moves

@@ -8,9 +8,9 @@ from PIL import Image
 
 from conceptserve.bundle.manifest import ACTIVATIONS, LOGITS, PEAK_PATCHES, ImageSpec, PatchGrid
 from conceptserve.inputs.images import image_from_pixels
-from conceptserve_training import progress
 from conceptserve_training.audit.annotations import Annotations
 from conceptserve_training.audit.locations import ScoreAndBaselines, on_object, part_purity
+from conceptserve_training.audit.steps import counted
 from conceptserve_training.audit.subject import Subject
 
 _QUALITIES = (90, 50, 20)
@@ -24,9 +24,10 @@ class JpegFigures:
 
 @dataclass(frozen=True)
 class PatchFigures:
-    """Purity covers every prototype in use. The other figures cover each example's top term."""
+    """Purity covers every prototype in use. The rest cover top terms that found something."""
 
-    examples: int  # that were masked and compressed
+    examples: int  # that were masked
+    compressed: int  # the first of those
     similarity_above_median: float  # above the prototype's own median; a scale for the losses
     lost_inside: float
     lost_elsewhere: float
@@ -36,39 +37,44 @@ class PatchFigures:
     part_purity_32px: ScoreAndBaselines | None
 
 
-def measure_patches(subject: Subject, grid: PatchGrid, annotations: Annotations) -> PatchFigures:
+def measure_patches(
+    subject: Subject, grid: PatchGrid, annotations: Annotations
+) -> PatchFigures | None:
     spec, peaks = subject.manifest.input, subject.outputs[PEAK_PATCHES]
     assert isinstance(spec, ImageSpec)
-    # A positive class is explained even where it isn't predicted, and then a low term decides.
-    is_predicted = subject.target.reply(subject.outputs[LOGITS])[0] == subject.explained
-    top = np.where(is_predicted, subject.contributions.argmax(1), subject.contributions.argmin(1))
-    cells = peaks[np.arange(len(top)), top]
-    count, blank = subject.count(20, 200), subject.regions(side=1).blank
-    random = np.random.default_rng(0)
-    similarity = subject.activations[np.arange(count), top[:count]]
+    examples, top = subject.decisive_terms()
+    if not len(examples):
+        return None
+    cells = peaks[examples, top]
+    count = min(subject.count(20, 200, quick=20, fewest=10), len(examples))
+    compressed = min(subject.count(20, 200, quick=10, fewest=3), count)
+    blank, random = subject.regions(side=1).blank, np.random.default_rng(0)
+    similarity = subject.activations[examples[:count], top[:count]]
     lost, changed = np.zeros((2, count, 2 + len(_QUALITIES)))
-    with progress.bar("audit: patches", count) as bar:
-        for example, x in enumerate(subject.data.inputs[:count]):
-            box = np.round(grid.box(int(cells[example]), (spec.width, spec.height))).astype(int)
-            masked = [_masked(x, blank, place) for place in (box, _elsewhere(box, spec, random))]
-            outputs = subject.run(np.stack([*masked, *(_compressed(x, q) for q in _QUALITIES)]))
-            lost[example] = similarity[example] - outputs[ACTIVATIONS][:, top[example]]
-            changed[example] = subject.target.prediction_changed(
-                subject.outputs[LOGITS][example, None], outputs[LOGITS]
-            )
-            bar.advance()
+    for row in counted("audit: patches", range(count)):
+        example = int(examples[row])
+        x = subject.data.inputs[example]
+        box = np.round(grid.box(int(cells[row]), (spec.width, spec.height))).astype(int)
+        copies = [_masked(x, blank, place) for place in (box, _elsewhere(box, spec, random))]
+        copies += [_compressed(x, quality) for quality in _QUALITIES if row < compressed]
+        outputs = subject.run(np.stack(copies))
+        lost[row, : len(copies)] = similarity[row] - outputs[ACTIVATIONS][:, top[row]]
+        changed[row, : len(copies)] = subject.target.prediction_changed(
+            subject.outputs[LOGITS][example, None], outputs[LOGITS]
+        )
 
-    inside, elsewhere, *by_quality = lost.mean(0).tolist()
-    jpeg = map(JpegFigures, by_quality, changed.mean(0)[2:].tolist())
+    inside, elsewhere = lost[:, :2].mean(0).tolist()
+    jpeg = map(JpegFigures, *(one[:compressed, 2:].mean(0).tolist() for one in (lost, changed)))
     usual = np.median(subject.activations, axis=0)[top[:count]]
     used = subject.activations[:, subject.in_use], peaks[:, subject.in_use], annotations
     return PatchFigures(
         examples=count,
+        compressed=compressed,
         similarity_above_median=float((similarity - usual).mean()),
         lost_inside=inside,
         lost_elsewhere=elsewhere,
         jpeg=dict(zip(map(str, _QUALITIES), jpeg, strict=True)),
-        on_object=on_object(grid, cells, annotations),
+        on_object=on_object(grid, cells, Annotations(annotations.boxes[examples], {})),
         part_purity=part_purity(grid, *used, published_size=False),
         part_purity_32px=part_purity(grid, *used, published_size=True),
     )

@@ -24,13 +24,13 @@ SAMPLING = ("lime", "kernel_shap")  # they draw from PyTorch's random state
 
 
 class PostHoc:
-    def __init__(self, subject: Subject, regions: Regions) -> None:
+    def __init__(self, subject: Subject, regions: Regions, is_used: bool = True) -> None:
         self._subject, self._regions = subject, regions
         self._whole = torch.ones(1, regions.count)
         self.samples = 40 if subject.kind.is_large else min(max(5 * regions.count, 200), 1000)
         self.steps = 8 if subject.kind.is_large else 50
         self.methods: dict[str, Method] = {"lime": self.lime, "kernel_shap": self.kernel_shap}
-        self.why_no_gradients = self._load_graph()
+        self.why_no_gradients = self._load_graph() if is_used else None
         if not self.why_no_gradients:
             self.methods["input_gradients"] = self.input_gradients
             self.methods["integrated_gradients"] = self.integrated_gradients

@@ -6,6 +6,7 @@ from typing import Literal
 from conceptserve.bundle.manifest import TaskName
 from conceptserve_training.audit.comparison import Comparison
 from conceptserve_training.audit.gallery import Gallery
+from conceptserve_training.audit.masks import MaskFigures
 from conceptserve_training.audit.named import NamedFigures
 from conceptserve_training.audit.patches import PatchFigures
 from conceptserve_training.audit.protected import ProtectedFigures
@@ -31,6 +32,12 @@ class Outcome:
     message: str
 
 
+@dataclass(frozen=True)
+class Location:
+    checked: bool  # whether anything marked where the evidence should lie
+    note: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Report:
     """A part that doesn't apply to the model, or that the data can't measure, is None."""
@@ -43,6 +50,7 @@ class Report:
     split: str
     examples: int
     scope: str  # `split` and `examples`, in words
+    thorough: bool = False
 
     verdict: Literal["passed", "caution", "untrustworthy"] = "passed"
     headline: str = ""
@@ -92,6 +100,8 @@ class Report:
     relevances: RelevanceFigures | None
     unnamed_share: float | None
     patches: PatchFigures | None
+    location: Location | None = None
+    masks: MaskFigures | None = None
     named: NamedFigures | None
     rules: list[RuleFigures]
     protected: dict[str, ProtectedFigures]  # by column

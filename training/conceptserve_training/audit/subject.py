@@ -6,12 +6,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from conceptserve.bundle.manifest import ACTIVATIONS, BIAS, LOGITS, RELEVANCES, TableSpec
+from conceptserve.bundle.manifest import (
+    ACTIVATIONS,
+    BIAS,
+    LOGITS,
+    PATCH_SIMILARITIES,
+    RELEVANCES,
+    TableSpec,
+)
 from conceptserve.bundle.reading import Bundle
 from conceptserve.explain.terms import Sums
 from conceptserve.inputs.rows import UNSEEN_CATEGORY
 from conceptserve.predictor import Predictor
 from conceptserve.runtime.sessions import Outputs
+from conceptserve_training import progress
 from conceptserve_training.data.dataset import Example
 from conceptserve_training.evaluation.outputs import all_outputs, max_examples_in_memory
 from conceptserve_training.inputs.encoding import encode
@@ -19,6 +27,9 @@ from conceptserve_training.inputs.regions import Regions
 from conceptserve_training.inputs.registry import input_kind
 from conceptserve_training.targets.registry import target_for
 from conceptserve_training.targets.target import Array
+
+_USUAL_PIXELS = 224**2
+_TOP_MAPS = "top_maps"
 
 
 class Subject:
@@ -28,7 +39,9 @@ class Subject:
     gate in CI gives the same answer on every machine.
     """
 
-    def __init__(self, bundle: Bundle, examples: Sequence[Example], effort: float) -> None:
+    def __init__(
+        self, bundle: Bundle, examples: Sequence[Example], effort: float, thorough: bool = False
+    ) -> None:
         self.bundle, self.manifest = bundle, bundle.manifest
         # A bundle without exemplars was trained on private data, so its card must show none.
         self.shows_data = any(concept.exemplars for concept in self.manifest.concepts)
@@ -40,10 +53,13 @@ class Subject:
         order = np.random.default_rng(0).permutation(len(examples))
         order = order[: min(wanted, max_examples_in_memory(self.manifest))]
         self.data = encode([examples[i] for i in order], spec, self.target)
-        self._effort = effort
-        self._predictor = Predictor(bundle, "cpu", max_batch=1 if self.kind.is_large else 128)
+        self._effort, self.thorough = effort, thorough
+        with progress.bar("audit: load", quiet_under=2):
+            self._predictor = Predictor(bundle, "cpu", max_batch=1 if self.kind.is_large else 128)
 
-        self.outputs = all_outputs(self._predictor, self.data.inputs, "audit: predict")
+        self.outputs = self._predict()
+        # Examples × rows × columns: the map of each reply's first term, if the model has maps.
+        self.top_maps = self.outputs.pop(_TOP_MAPS, np.empty((0, 0, 0)))
         self.labels, self.activations = self.data.labels, self.outputs[ACTIVATIONS]
         self.explained, self._against = self.target.explained(self.outputs[LOGITS])
         self.contributions = self.terms(self.outputs, self.explained)  # examples × concepts
@@ -52,13 +68,37 @@ class Subject:
         # A table of scores gives each class its own, but only from the concept's own columns.
         self.has_learned_relevances = not (self.manifest.fixed_relevances or self.shapes)
 
-    def count(self, large: int, small: int) -> int:
-        """How many examples a slow check uses, given its defaults for large and small inputs."""
-        usual = large if self.kind.is_large else small
+    def count(self, large: int, small: int, quick: float = math.inf, fewest: int = 1) -> int:
+        """How many examples a slow check uses, given its defaults for large and small inputs.
+
+        A quick audit takes `quick` pictures of 224 × 224, or as many pixels, down to `fewest`.
+        """
+        usual = small
+        if self.kind.is_large:
+            affordable = quick * _USUAL_PIXELS / math.prod(self.manifest.input.shape[:2])
+            usual = large if self.thorough else int(np.clip(affordable, fewest, large))
         return min(math.ceil(self._effort * usual), len(self.data))
 
     def run(self, inputs: np.ndarray) -> Outputs:
         return all_outputs(self._predictor, inputs)
+
+    def _predict(self) -> Outputs:
+        """The one pass over all the examples. Keeping every map would take too much memory."""
+        total, done = len(self.data), 0
+
+        def compute(batch: np.ndarray) -> Outputs:
+            nonlocal done
+            outputs = self._predictor.compute(batch, maps=True)
+            if (maps := outputs.pop(PATCH_SIMILARITIES, None)) is not None:
+                explained, self._against = self.target.explained(outputs[LOGITS])
+                top = np.abs(self.terms(outputs, explained)).argmax(1)
+                outputs[_TOP_MAPS] = maps[np.arange(len(top)), top]
+            bar.advance(len(batch))
+            bar.note(f"{(done := done + len(batch))} of {total}")
+            return outputs
+
+        with progress.bar("audit: predict", total) as bar:
+            return all_outputs(self._predictor, self.data.inputs, compute=compute)
 
     def regions(self, side: int) -> Regions:
         """Where a missing value is evidence, a removed one becomes a value that isn't."""
@@ -98,5 +138,17 @@ class Subject:
         return float(self.target.credits(logits, self.labels).mean())
 
     def nearest(self, concept: int, count: int) -> np.ndarray:
-        """The examples that activate a concept most."""
-        return (-self.activations[:, concept]).argsort(kind="stable")[:count]
+        """The examples that activate a concept most. A map of zeros has no match to show."""
+        top = (-self.activations[:, concept]).argsort(kind="stable")[:count]
+        return top[self.activations[top, concept] != 0] if self.manifest.patch_grid else top
+
+    def decisive_terms(self) -> tuple[np.ndarray, np.ndarray]:
+        """The examples that have a term in favour of their answer, and the largest such term.
+
+        A normal class has none: its evidence is that nothing was found.
+        """
+        # A positive class is explained even where it isn't predicted, and then a low term decides.
+        is_predicted = self.target.reply(self.outputs[LOGITS])[0] == self.explained
+        support = np.where(is_predicted[:, None], self.contributions, -self.contributions)
+        examples = np.flatnonzero(support.max(1) > 0)
+        return examples, support[examples].argmax(1)

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 from conceptserve.bundle.manifest import TargetSpec
 from conceptserve.display.score_text import SCORE_NAMES, headline_scores, score_text, table_lines
+from conceptserve_training.audit.intervals import Estimate
+from conceptserve_training.audit.masks import Hits
 from conceptserve_training.audit.protected import ProtectedFigures
 from conceptserve_training.audit.report import Report
 
@@ -27,8 +29,33 @@ def summary_lines(report: Report) -> Iterator[str]:
     for column, figures in report.protected.items():
         yield f"By {column!r}, with 95% intervals:"
         yield from (f"  {line}" for line in _group_lines(figures))
+    if report.masks and report.masks.overall:
+        yield "On the marked region, among right answers, with 95% intervals:"
+        groups = [("all", report.masks.overall), *report.masks.classes.items()]
+        yield from (f"  {line}" for line in _mask_lines(groups))
     yield report.headline
     yield from (f"  {finding.level}: {finding.message}" for finding in report.findings)
+    if report.location and not report.location.checked:
+        yield report.location.note
+
+
+def _mask_lines(groups: list[tuple[str, Hits]]) -> Iterator[str]:
+    def shown(one: Estimate) -> str:
+        return f"{one.value:.0%}" + ("" if one.low is None else f" ({one.low:.0%}–{one.high:.0%})")
+
+    rows = [["", "pictures", "top box", "chance", "box size", "map's peak", "map's heat", "chance"]]
+    for name, hits in groups[:_MAX_MEASURES]:
+        box = [shown(hits.box), f"{hits.box_chance:.0%}", f"{hits.box_share:.1%}"]
+        heat = [shown(hits.peak), shown(hits.map), f"{hits.region_share:.1%}"]
+        rows.append([name, str(hits.examples), *box, *heat])
+    yield from _aligned(rows)
+    if len(groups) > _MAX_MEASURES:
+        yield "The card has every class."
+
+
+def _aligned(rows: list[list[str]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def _group_lines(figures: ProtectedFigures) -> Iterator[str]:
@@ -43,8 +70,7 @@ def _group_lines(figures: ProtectedFigures) -> Iterator[str]:
         )
         cells = [f"{name}: {one.with_interval(e.value, e.low, e.high)}" for name, e in shown]
         rows.append([one.name, *(cells or ["too few examples", ""])])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    yield from _aligned(rows)
     if len(figures.examples) > 2 or len(measures) > _MAX_MEASURES:
         yield "These are the lowest and highest groups. The card has every group and figure."
     if proxies := figures.proxies:

@@ -1,11 +1,11 @@
-"""The card's small pictures: exemplars, nearest patches and occlusion maps."""
+"""The card's small pictures: exemplars, nearest patches, boxes on masks, and occlusion maps."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageFilter
 
 from conceptserve.bundle.manifest import ConceptSpec, ExemplarSpec
 from conceptserve.display.photos import Photo, spotlit
@@ -13,11 +13,13 @@ from conceptserve.inputs.images import encode_image, open_upright
 from conceptserve.results import Box
 from conceptserve.tables.cells import as_text
 from conceptserve_training.audit.gallery import Entry
+from conceptserve_training.audit.masks import Masks, Shown, region_of
 from conceptserve_training.audit.subject import Subject
 from conceptserve_training.exporting.exemplars import read_exemplar_files
 
 _SIDE = 112
 _CELLS_SHOWN = 4
+_OUTLINE = "#00b7ff"
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,19 @@ class Thumbnails:
                 box = _box(grid.box(match.cell, photo.size))
             yield _thumbnail(match.label, photo.whole(box))
 
+    def placed(self, shown: Sequence[Shown], masks: Masks) -> Iterator[Thumbnail]:
+        """At twice the size, since a defect may be a few pixels wide."""
+        manifest = self._subject.manifest
+        for one in shown:
+            photo, grid = self._photo(one.example), manifest.patch_grid
+            assert photo is not None
+            assert grid is not None
+            box = None if one.cell is None else _box(grid.box(one.cell, photo.size))
+            region = region_of(self._subject.data.examples[one.example], masks)
+            term = "no terms" if one.concept is None else manifest.concepts[one.concept].name
+            view = _outlined(replace(photo, tile=2 * _SIDE).whole(box), region)
+            yield _thumbnail(f"{term}, in {one.label}/{one.source}", view)
+
     def occlusion(self, maps: list[list[list[float]]]) -> Iterator[Thumbnail]:
         subject = self._subject
         for example, values in enumerate(maps[:3] if self.shows_data else ()):
@@ -76,6 +91,15 @@ def _photo(image: Image.Image, size: tuple[int, int]) -> Photo:
     image = image.convert("RGB")
     image.thumbnail((4 * _SIDE, 4 * _SIDE))
     return Photo(image, size, _SIDE)
+
+
+def _outlined(view: Image.Image, region: np.ndarray) -> Image.Image:
+    """Draws around the region and not on it, so that a thin one stays visible."""
+    cover = Image.fromarray(region.astype(np.float32)).resize(view.size, Image.Resampling.BOX)
+    inside = Image.fromarray(np.asarray(cover) > 0).convert("L")
+    outer, inner = (np.asarray(inside.filter(ImageFilter.MaxFilter(size))) for size in (7, 3))
+    view.paste(_OUTLINE, mask=Image.fromarray(outer - inner))
+    return view
 
 
 def _box(box: tuple[float, float, float, float]) -> Box:

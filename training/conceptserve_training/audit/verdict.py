@@ -6,10 +6,12 @@ from dataclasses import replace
 
 from conceptserve.bundle.manifest import Manifest
 from conceptserve.errors import listed
+from conceptserve_training.audit.mask_findings import check_masks
 from conceptserve_training.audit.named import ConceptFigures, NamedFigures
 from conceptserve_training.audit.patches import PatchFigures
 from conceptserve_training.audit.protected import ProtectedFigures
 from conceptserve_training.audit.report import Finding, Report
+from conceptserve_training.audit.rivals import check_rivals
 from conceptserve_training.audit.subject import Subject
 from conceptserve_training.targets.target import Target
 
@@ -20,10 +22,15 @@ _MIN_PHRASE_AUC = 0.7
 
 def with_verdict(report: Report, subject: Subject) -> Report:
     manifest, target = subject.manifest, subject.target
-    findings = [*_check_scores(report, target), *_check_reliability(report)]
+    findings = [
+        *_check_scores(report, target),
+        *check_rivals(report, subject),
+        *_check_reliability(report),
+    ]
     findings += _check_relevances(report, target)
     findings += _check_gallery(report, manifest)
     findings += _check_patches(report.patches) if report.patches else ()
+    findings += check_masks(report.masks) if report.masks else ()
     findings += _check_named(report.named, manifest, target) if report.named else ()
     findings += _check_model_labelled(report.named, manifest)
     for column, figures in report.protected.items():
@@ -66,10 +73,6 @@ def _check_scores(report: Report, target: Target) -> Iterator[Finding]:
     ]
     if never:
         yield _finding("never predicted", f"The model never predicts {listed(never, limit=5)}.")
-    black_box, own = report.baseline_score or 0, report.exported_score
-    if own is not None and black_box > 0 and black_box - own > 0.05:
-        theirs, ours = map(target.score_in_words, (black_box, own))
-        yield _finding("baseline", f"A black box gets {theirs}, and this model {ours}.")
 
 
 def _check_reliability(report: Report) -> Iterator[Finding]:

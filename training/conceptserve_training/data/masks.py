@@ -137,7 +137,7 @@ def _strength(image: Image.Image) -> np.ndarray:
         return colour * alpha / 255 if opaque.any() and (opaque == 0).mean() > 0.5 else alpha
     if image.mode == "P" and not colour.any():  # labels that were given no colours
         return np.asarray(image, np.float32)
-    return colour * (alpha > 0)
+    return np.where(alpha > 0, colour, 0)
 
 
 def _half_level(strength: np.ndarray, is_lossy: bool) -> float:
