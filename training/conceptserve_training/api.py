@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -10,6 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from conceptserve.bundle.manifest import NAME_PATTERN, Precision, TaskName
+from conceptserve.bundle.reading import Bundle, open_bundle
 from conceptserve.errors import InvalidInputError, listed, quoted
 from conceptserve.runtime.devices import TrainingDevice
 from conceptserve.tables.cells import as_text
@@ -40,6 +42,13 @@ from conceptserve_training.loop.resuming import ResumeFile, unfinished_runs
 from conceptserve_training.loop.trainer import fit, require_learning
 from conceptserve_training.loop.validation import decide
 from conceptserve_training.recipe import ColumnType, read_settings
+from conceptserve_training.revise.carrying_over import carry_over
+from conceptserve_training.revise.inherited_settings import (
+    inherited_label,
+    inherited_settings,
+    may_show_data,
+    require_same_kind,
+)
 
 StrPath = str | os.PathLike[str]
 
@@ -69,6 +78,7 @@ def train(
     class_concepts: StrPath | None = None,
     concept_names: StrPath | Sequence[str] | None = None,
     concepts_from: StrPath | None = None,
+    from_bundle: StrPath | None = None,
     recipe: StrPath | None = None,
     settings: Mapping[str, object] | None = None,
     baseline: bool = False,
@@ -89,6 +99,9 @@ def train(
     labels a cbm's concepts. `baseline` also trains a black box. `resume` continues an unfinished
     run. With `exemplars=False` the bundle holds no training examples.
 
+    `from_bundle` is an earlier version. The run takes its name, label and settings unless they are
+    given, and the concepts that survive keep their names and ids, and stay disabled if they were.
+
     The checkpoint is written before the export, so a failed export loses no training. Under
     torchrun, every process calls this function, and only the first one writes files.
     """
@@ -108,6 +121,9 @@ def train(
     elif concept_names is not None:
         settings["phrases"] = list(map(str, parse_phrases(list(concept_names), "concept_names")))
     data = Path(data).resolve() if isinstance(data, str | os.PathLike) else data
+    if old := _earlier_version(from_bundle):
+        settings = inherited_settings(old, family_type, settings)
+        name, label = old.name if name is None else name, label or inherited_label(old, data)
     hints, place = Hints(tuple(columns), decimal), choose_device(device)
     name = checked_name(_default_name(data) if name is None else name)
     out, checkpoints = Path(out), Path(checkpoints)
@@ -121,6 +137,8 @@ def train(
             raise InvalidInputError(
                 "the processes got different data or settings; expected the same on every machine"
             )
+        if old:
+            require_same_kind(old, run)
         resume_files = [ResumeFile(checkpoints, run, resume)]
         if baseline:
             black_box = run.model_copy(update={"family": f"{BlackBox.name} for {run.family}"})
@@ -132,8 +150,9 @@ def train(
                 resume_files[0].require_no_other_run()
         try:
             feed, run = _fit(model.to(place), dataset, run, ranks, *resume_files)
+            write = partial(_write, model, feed, run, data, out / name, old, exemplars)
             return ranks.broadcast(
-                lambda: _publish(model, feed, run, resume_files, checkpoints, out, exemplars)
+                lambda: _publish(model, feed, run, resume_files, checkpoints, write)
             )
         except KeyboardInterrupt:
             if any(file.path.exists() for file in resume_files):
@@ -152,6 +171,7 @@ def export(
     family: type[Family] | None = None,
     precision: Precision = "float32",
     max_loss: float = 1,
+    from_bundle: StrPath | None = None,
 ) -> Path:
     """Exports a checkpoint again, as the model's next version. Returns the bundle's path.
 
@@ -159,12 +179,17 @@ def export(
     Pass `family` if it isn't a built-in one. `precision` is the backbone's: "int8" suits a CPU and
     "fp16" a GPU. The export is refused if that loses more than `max_loss` points of held-out
     accuracy.
+
+    A checkpoint holds the model as it was trained. `from_bundle` is a version whose names, ids and
+    disabled concepts to keep, as in `train`.
     """
     if precision not in get_args(Precision):
         expected = listed(get_args(Precision))
         raise InvalidInputError(f"precision: got {quoted(precision)}; expected one of {expected}")
     stored, place = read_checkpoint(Path(checkpoint)), choose_device(device)
     name = checked_name(stored.name if name is None else name)
+    if old := _earlier_version(from_bundle):
+        require_same_kind(old, stored)
     model = rebuild(stored, family)
     if data is None and stored.data == FRAME_NAME:
         raise InvalidInputError(
@@ -184,7 +209,39 @@ def export(
     load_state(model, load_file(checkpoint))
     with deterministic(place):
         feed = Feed(model.to(place), dataset, model.recipe)
-        return export_bundle(model, feed, Path(out, name), stored, exemplars, precision, max_loss)
+        stored, folder = stored.model_copy(update={"hints": hints}), Path(out, name)
+        return _write(model, feed, stored, data, folder, old, exemplars, precision, max_loss)
+
+
+def _earlier_version(path: StrPath | None) -> Bundle | None:
+    return None if path is None else open_bundle(Path(path))
+
+
+def _write(
+    model: Family,
+    feed: Feed,
+    run: Checkpoint,
+    data: StrPath | DataFrame,
+    folder: Path,
+    old: Bundle | None,
+    exemplars: bool,
+    precision: Precision = "float32",
+    max_loss: float = 0,
+) -> Path:
+    """Publishes the model's next version, with whatever survives of an `old` one."""
+    exemplars = exemplars and (old is None or may_show_data(old))
+
+    def write(where: Path) -> Path:
+        return export_bundle(model, feed, where, run, exemplars, precision, max_loss)
+
+    if old is None:
+        return write(folder)
+    if precision == "float32" != old.manifest.precision:
+        progress.say(
+            f"Version {old.version} is {old.manifest.precision}, and the new one is float32. To "
+            "convert it, export its checkpoint with --precision and --from."
+        )
+    return carry_over(old, write, feed.dataset, data, run.hints, folder)
 
 
 def _fit(
@@ -216,14 +273,13 @@ def _publish(
     run: Checkpoint,
     resume_files: list[ResumeFile],
     checkpoints: Path,
-    out: Path,
-    exemplars: bool,
+    write: Callable[[], Path],
 ) -> Path:
     """The resume files are deleted last, so that --resume also finishes an interrupted export."""
     progress.say(f"Saved {(checkpoint := write_checkpoint(checkpoints, run, model))}")
     try:
         require_learning(model, feed, checkpoint)
-        bundle = export_bundle(model, feed, out / run.name, run, exemplars)
+        bundle = write()
     except Exception:
         _discard(resume_files)  # resuming would fail again, and the checkpoint is saved
         raise

@@ -194,6 +194,7 @@ class ConceptSpec(Record):
     category: str = ""  # which value of its group the concept represents
     seen: tuple[float, float] | None = None  # the range of its activation in training
     disabled: bool = False
+    gone: bool = optional(False)  # if so, it only holds the id of a concept that retraining lost
     model_labelled: bool = optional(False)  # whether a model, not a person, matched it to its name
     importance: float | None = None  # its mean absolute effect on the training examples
     exemplars: tuple[ExemplarSpec, ...] = ()
@@ -253,6 +254,13 @@ class TargetSpec(Record):
     scale: float = Field(default=1.0, gt=0)
 
 
+class MarkSpec(Record):
+    """Something in pictures, such as a tag, that `revise` made the graph ignore."""
+
+    image: str | None = None  # a file of the bundle: an input, transparent but for the mark
+    moves: bool = False  # whether it may lie anywhere in a picture
+
+
 class Provenance(Record):
     created: str
     recipe: dict[str, JsonValue]
@@ -276,6 +284,7 @@ class Manifest(Record):
     term_order: TermOrder = "contribution"
     always_shown: tuple[str, ...] = ()  # groups whose terms are listed however small they are
     patch_grid: PatchGrid | None = None
+    marks: tuple[MarkSpec, ...] = optional(())
     has_exemplar_distances: bool = False
     top_terms: int = Field(default=0, ge=0)  # how many of the largest the graph selects
     precision: Precision = "float32"

@@ -29,20 +29,22 @@ _ROUTINE |= {"dropped_phrases", "mean_phrase_auc"}
 _ROUTINE |= {f"{whose}_{score}" for whose in _COMPARISONS for score in SCORE_NAMES}
 
 
-def report_bundle(path: Path, as_json: bool) -> None:
+def report_bundle(path: Path, as_json: bool, compare_concepts: bool = True) -> None:
+    """A run with --from has already said what became of the concepts."""
     from conceptserve.bundle.reading import open_bundle
     from conceptserve_training.evaluation.differences import since_last_version
 
     bundle = open_bundle(path)
     manifest, metrics = bundle.manifest, bundle.manifest.metrics
     last = since_last_version(bundle)
+    in_use = sum(not concept.gone for concept in manifest.concepts)
     if as_json:
         header = {"bundle": str(path), "model": bundle.name, "version": bundle.version}
-        body = {"concepts": len(manifest.concepts), "metrics": metrics}
+        body = {"concepts": in_use, "metrics": metrics}
         body["model_labelled"] = sum(concept.model_labelled for concept in manifest.concepts)
         typer.echo(json.dumps(header | body | {"previous": last and dataclasses.asdict(last)}))
         return
-    typer.echo(f"\nWrote {path}, with {len(manifest.concepts)} concepts. From the ONNX file:")
+    typer.echo(f"\nWrote {path}, with {in_use} concepts. From the ONNX file:")
     counts = manifest.provenance.examples
     for split, count in {"cv": counts["train"] + counts["val"], **counts}.items():
         _report_split(split, count, manifest)
@@ -60,6 +62,8 @@ def report_bundle(path: Path, as_json: bool) -> None:
             typer.echo(f"  {key.replace('_', ' ')}: {value:.3g}")
     if last:
         _report_differences(last, metrics)
+    if last and compare_concepts:
+        _report_concepts(last)
     typer.echo(f"Serve it with:  conceptserve serve {path.parents[1]}")
 
 
@@ -116,15 +120,17 @@ def _report_differences(last: "Differences", metrics: dict[str, float]) -> None:
             split, _, name = key.partition("_")
             score, earlier = score_text(name, metrics[key]), score_text(name, before, named=False)
             typer.echo(f"  {split:<4} {score}, from {earlier}")
-    changes = {
-        "classes gained": last.classes_gained,
-        "classes lost": last.classes_lost,
-        "concepts gained": last.concepts_gained,
-        "concepts lost": last.concepts_lost,
-    }
+    _report_names({"classes gained": last.classes_gained, "classes lost": last.classes_lost})
+
+
+def _report_names(changes: dict[str, list[str] | None]) -> None:
     for kind, names in changes.items():
         if names:
             typer.echo(f"  {kind} ({len(names)}): {listed(names)}")
+
+
+def _report_concepts(last: "Differences") -> None:
+    _report_names({"concepts gained": last.concepts_gained, "concepts lost": last.concepts_lost})
     if last.concepts_gained is None:
         typer.echo("  its concepts are learned, so one of the same name may mean something else")
     elif not last.concepts_gained and not last.concepts_lost:

@@ -26,6 +26,15 @@ Data = Annotated[
     Path, typer.Argument(help="A table, a table of image paths, class folders, or IDX files.")
 ]
 Device = Annotated[DeviceChoice, typer.Option(help="Where to run the model.")]
+FromBundle = Annotated[
+    Path | None,
+    typer.Option(
+        "--from",
+        metavar="BUNDLE",
+        help="An earlier version. Concepts that survive keep their names and ids, and stay "
+        "disabled. Training also takes its name and settings.",
+    ),
+]
 TorchDevice = Annotated[TrainingDevice, typer.Option(help="Where PyTorch runs the model.")]
 
 
@@ -100,6 +109,7 @@ def train(
     concepts_from: Annotated[
         Path | None, typer.Option(help="senn: use the concepts of this cbm's checkpoint.")
     ] = None,
+    from_bundle: FromBundle = None,
     backbone: Annotated[
         str | None, typer.Option(help="facebook/dinov2-small, small-cnn, or a timm model.")
     ] = None,
@@ -134,6 +144,7 @@ def train(
       conceptserve train senn patients.csv --label diagnosis --set robustness=0.3
       conceptserve train cbm cells/labels.csv --concepts nucleus,granules --baseline
       conceptserve train cbm birds/ --concept-names phrases.txt
+      conceptserve train protopnet more-photos/ --from exported/flowers
     """
     settings = dict(map(_parse_assignment, assignments or []))
     if concepts is not None:
@@ -168,6 +179,7 @@ def train(
         class_concepts=class_concepts,
         concept_names=concept_names,
         concepts_from=concepts_from,
+        from_bundle=from_bundle,
         recipe=recipe,
         baseline=baseline,
         settings=settings,
@@ -176,7 +188,7 @@ def train(
         exemplars=exemplars,
     )
     if os.environ.get("RANK", "0") == "0":  # under torchrun, only the first process reports
-        report_bundle(bundle, as_json)
+        report_bundle(bundle, as_json, compare_concepts=from_bundle is None)
 
 
 def export(
@@ -191,6 +203,7 @@ def export(
     max_loss: Annotated[
         float, typer.Option(min=0, help="The most points of accuracy a lower precision may cost.")
     ] = 1,
+    from_bundle: FromBundle = None,
     device: TorchDevice = "auto",
     as_json: AsJson = False,
 ) -> None:
@@ -212,8 +225,9 @@ def export(
         device=device,
         precision=precision,
         max_loss=max_loss,
+        from_bundle=from_bundle,
     )
-    report_bundle(bundle, as_json)
+    report_bundle(bundle, as_json, compare_concepts=from_bundle is None)
 
 
 def _parse_assignment(assignment: str) -> tuple[str, object]:

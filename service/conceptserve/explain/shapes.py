@@ -20,8 +20,10 @@ class Shapes:
         self, manifest: Manifest, columns: Sequence[ColumnSpec], arrays: Mapping[str, np.ndarray]
     ) -> None:
         self._names, self._mixing = _explained_scores(manifest)
-        self._tables = []
+        self._tables = {}
         for term, concept in enumerate(manifest.concepts):
+            if concept.gone:
+                continue
             axes = [
                 Bins(index, columns[index], arrays[f"{term}_cuts_{place}"])
                 for place, index in enumerate(concept.columns)
@@ -30,7 +32,7 @@ class Shapes:
             size = tuple(map(len, axes))
             if not axes or (scores.shape, shares.shape) != ((*size, len(manifest.classes)), size):
                 raise BundleError(f"{SHAPES_FILE} doesn't fit the manifest")
-            self._tables.append((axes, scores, shares))
+            self._tables[term] = (axes, scores, shares)
 
     def of(self, concept_id: int) -> Shape:
         """Leaves out a special value that training didn't have and that has no effect."""

@@ -44,7 +44,7 @@ def describe_concept(predictor: "Predictor", concept_id: int) -> pb.GetConceptRe
         )
     concept = concepts[concept_id]
     reply = pb.GetConceptResponse(concept=_concept(concept_id, concept))
-    if predictor.shapes:
+    if predictor.shapes and not concept.gone:
         shape = predictor.shapes.of(concept_id)
         fields: dict[str, Any] = vars(shape) | {"axes": list(map(vars, shape.axes))}
         reply.shape.CopyFrom(pb.Shape(**fields))

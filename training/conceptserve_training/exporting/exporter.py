@@ -163,7 +163,8 @@ def _warn_of_lost_revisions(folder: Path) -> None:
         if changes := latest.manifest.provenance.changes:
             progress.say(
                 f"The new version lacks what was done to version {latest.version} after "
-                f"training: {'; '.join(changes)}."
+                f"training: {'; '.join(changes)}. To keep names and disabled concepts, "
+                f"use --from {latest.path}."
             )
 
 

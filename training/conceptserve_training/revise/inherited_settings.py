@@ -1,0 +1,86 @@
+"""What a run takes from the bundle that it follows, unless the user gives it anew."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from conceptserve.bundle.reading import Bundle
+from conceptserve.errors import InvalidInputError
+from conceptserve.files import TABLE_SUFFIXES, visible
+from conceptserve_training import progress
+from conceptserve_training.data.layouts.frame import DataFrame
+from conceptserve_training.family import Family
+from conceptserve_training.loop.checkpoint import Checkpoint
+
+_ALTERNATIVES = ({"threshold", "costs"}, {"concepts", "phrases"})  # a run takes one of each pair
+_LONGEST_SHOWN = 60  # characters of a setting's value
+
+
+def require_same_kind(old: Bundle, run: Checkpoint) -> None:
+    """The concepts of another kind of model could not be matched."""
+    _require_family(old, run.family)
+    if (kind := old.manifest.input.kind) != run.input.kind:
+        raise InvalidInputError(
+            f"--from: got {run.input.kind} data; expected {kind} data, as {old.path} had. Give "
+            "such data, or leave out --from"
+        )
+    if old.manifest.named_concepts and not (run.vocabulary or run.concept_model):
+        raise InvalidInputError(
+            f"--from: {old.path} took its concepts from a cbm; expected a cbm's checkpoint in "
+            "--concepts-from again. Give one, or leave out --from"
+        )
+
+
+def _require_family(old: Bundle, family: str) -> None:
+    if (own := old.manifest.family) != family:
+        raise InvalidInputError(
+            f"--from: {old.path} is a {own}; expected a {family}. Use the same family, or leave "
+            "out --from"
+        )
+
+
+def may_show_data(old: Bundle) -> bool:
+    """Without exemplars, the data is private."""
+    if not (has_exemplars := any(concept.exemplars for concept in old.manifest.concepts)):
+        progress.say(f"Version {old.version} holds no training examples, so neither will this one.")
+    return has_exemplars
+
+
+def inherited_settings(
+    old: Bundle, family: type[Family], given: Mapping[str, object]
+) -> dict[str, object]:
+    """The old settings under the `given` ones. An empty or None one goes back to its default."""
+    _require_family(old, family.name)
+    recipe_type = family.recipe_type
+    fresh = recipe_type().model_dump(mode="json")
+    # A stored recipe that lacks a changed default means the earlier one.
+    stored = {key: recipe_type.model_fields[key].default for key in recipe_type.for_new_runs}
+    stored |= old.manifest.provenance.recipe
+    dropped = {key for key in ("group_copies", "group_similar") if stored.get(key)}  # by the data
+    dropped |= {key for pair in _ALTERNATIVES if pair & given.keys() for key in pair}
+    if stored.get("time") and "time" in given:
+        dropped.add("folds")  # the time column set them
+    if "masks" not in given and (masks := stored.get("masks")) and not Path(str(masks)).is_dir():
+        progress.warn(f"The masks are no longer in {masks}, so none are used. Pass --masks.")
+        dropped.add("masks")
+    kept = {key: value for key, value in stored.items() if key not in {*dropped, *given}}
+    usual = fresh | dict(recipe_type.for_new_runs)
+    own = [f"{k}={_short(v)}" for k, v in kept.items() if k not in usual or usual[k] != v]
+    progress.say(
+        f"Starting from the settings of {old.name} version {old.version}"
+        + (f": {', '.join(own)}." if own else ", which are the defaults.")
+    )
+    return kept | {key: value for key, value in given.items() if value not in (None, "")}
+
+
+def inherited_label(old: Bundle, data: Path | DataFrame) -> str | None:
+    """None for class folders, which have no columns."""
+    if isinstance(data, Path) and data.is_dir():
+        tables = TABLE_SUFFIXES - {".txt"}
+        if not any(file.suffix.lower() in tables for file in visible(data)):
+            return None
+    return old.manifest.label_column
+
+
+def _short(value: object) -> str:
+    text = str(value)
+    return text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}…"
