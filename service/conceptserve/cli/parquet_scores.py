@@ -6,6 +6,7 @@ from typing import Any, BinaryIO
 
 from conceptserve.errors import ConceptServeError
 
+FLAGS = ("unfamiliar", "model_labelled")  # the columns of true and false
 _NUMBERS = re.compile(
     r"probability(_.*)?|value|low|high|logit|bias|contribution_\d+|remainder", re.S
 )
@@ -24,7 +25,7 @@ class ParquetScores:
                 "`pip install '.[tables]'`"
             ) from error
         types = {name: "float64" for name in own if _NUMBERS.fullmatch(name)}
-        types |= {"unfamiliar": "bool"} | ({"original": "float64"} if "value" in own else {})
+        types |= dict.fromkeys(FLAGS, "bool") | ({"original": "float64"} if "value" in own else {})
         self._types = ["string"] * len(copied) + [types.get(name, "string") for name in own]
         self._schema = pyarrow.schema(list(zip([*copied, *own], self._types, strict=True)))
         self._writer = pyarrow.parquet.ParquetWriter(file, self._schema)

@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from conceptserve.cli.parquet_scores import ParquetScores
+from conceptserve.cli.parquet_scores import FLAGS, ParquetScores
 from conceptserve.display.frames import Layout, flat_columns
 from conceptserve.drafts import replacing
 from conceptserve.errors import ConceptServeError, InvalidInputError
@@ -86,6 +86,7 @@ class _ScoreTable:
         optional = ["original"] if options["interventions"] else []
         optional += [name for name in ("suggestions", "counterfactual") if options.get(name)]
         optional += ["rule"] * any(concept.rule for concept in model.concepts)
+        optional += ["model_labelled"] * any(concept.model_labelled for concept in model.concepts)
         labels = model.classes if model.task == "multilabel" else ()
         self._layout = Layout(terms, optional, model.task, model.positive, labels, options["label"])
         self.own = list(flat_columns([], self._layout, ""))
@@ -102,8 +103,10 @@ class _ScoreTable:
         return [[score.source for score in scores], *kept, *cells.values()]
 
     def csv_lines(self, scores: Sequence[Score]) -> Iterable[str]:
-        columns, flags = self.columns(scores, ""), len(self.copied) + self.own.index("unfamiliar")
-        columns[flags] = [str(flag).lower() for flag in columns[flags]]
+        columns = self.columns(scores, "")
+        for index, name in enumerate(self.own, len(self.copied)):
+            if name in FLAGS:
+                columns[index] = [str(flag).lower() for flag in columns[index]]
         return map(",".join, zip(*map(_as_cells, columns), strict=True))
 
 

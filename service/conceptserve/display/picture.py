@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from conceptserve.display.photos import MARK, Photo, spotlit
-from conceptserve.display.steps import headline
+from conceptserve.display.steps import footnote, headline, starred
 from conceptserve.results import Concept, Prediction, Term
 
 _TILE, _GAP, _CAPTION, _HEADER = 220, 12, 30, 76
@@ -29,7 +29,8 @@ def draw_picture(
     terms = explanation.terms[:_MAX_ROWS]
     patches = any(term.box for term in terms)
     step = _TILE + _GAP
-    size = (len(_HEADINGS) * step + _GAP, _HEADER + len(terms) * (step + _CAPTION))
+    notes, bottom = footnote(terms), _HEADER + len(terms) * (step + _CAPTION)
+    size = (len(_HEADINGS) * step + _GAP, bottom + len(notes) * _CAPTION)
     canvas = Image.new("RGB", size, "white")
     draw = ImageDraw.Draw(canvas)
     title = headline(prediction)
@@ -46,13 +47,15 @@ def draw_picture(
         top = _HEADER + row * (step + _CAPTION)
         reading = term.value if patches else f"{term.value}.   Activation {term.activation:.2f}"
         caption = (
-            f"{term.concept_name}:  {reading}  x  relevance {term.relevance:.2f}"
+            f"{starred(term)}:  {reading}  x  relevance {term.relevance:.2f}"
             f"  =  {term.contribution:+.2f}"
         )
         draw.text((_GAP, top + 4), caption, _TEXT, ImageFont.load_default(16))
         for column, tile in enumerate(tiles(photo, term, get_concept(term.concept_id))):
             x = _GAP + column * step + (_TILE - tile.width) // 2
             canvas.paste(tile, (x, top + _CAPTION + (_TILE - tile.height) // 2))
+    for row, note in enumerate(notes):
+        draw.text((_GAP, bottom + row * _CAPTION), note, _MUTED, ImageFont.load_default(15))
     return canvas
 
 

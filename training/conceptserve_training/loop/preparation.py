@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from conceptserve.bundle.manifest import InputSpec, TableSpec, TargetSpec
 from conceptserve.errors import InvalidInputError, listed, quoted
+from conceptserve.files import is_dicom
 from conceptserve.tables.cells import canonical, matches
 from conceptserve.tables.table import Hints
 from conceptserve_training import progress
@@ -196,6 +197,20 @@ def trained_on(run: Checkpoint, recipe: Recipe, source: Source) -> Dataset | Non
     """The source in the run's own splits and encoding, or None if it is other data."""
     if source.kind != run.input.kind:
         return None
+    if dataset := _encoded_as_in(run, recipe, source):
+        return dataset
+    # An earlier release passed over the DICOM files in class folders.
+    others = [
+        one
+        for one in source.examples
+        if not (isinstance(one.content, Path) and is_dicom(one.content))
+    ]
+    if 0 < len(others) < len(source.examples):
+        return _encoded_as_in(run, recipe, replace(source, examples=others))
+    return None
+
+
+def _encoded_as_in(run: Checkpoint, recipe: Recipe, source: Source) -> Dataset | None:
     splits, target = split_examples(source, recipe), target_for(run.target, run.classes)
     try:
         dataset = encode_splits(splits, run.input, target, run.vocabulary, recipe.weights)

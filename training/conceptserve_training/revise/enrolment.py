@@ -24,7 +24,7 @@ from conceptserve.bundle.manifest import (
 )
 from conceptserve.bundle.reading import Bundle, open_bundle
 from conceptserve.errors import InvalidInputError, quoted
-from conceptserve.files import IMAGE_SUFFIXES, files_under
+from conceptserve.files import files_under, is_image
 from conceptserve.tables.cells import canonical
 from conceptserve_training.data.dataset import Example, Grounding
 from conceptserve_training.evaluation.outputs import embed, require_centroids
@@ -107,7 +107,7 @@ def _image_files(paths: Sequence[Path]) -> list[Path]:
     for path in paths:
         found = [path]
         if path.is_dir():
-            found = [file for file in files_under(path) if file.suffix.lower() in IMAGE_SUFFIXES]
+            found = list(filter(is_image, files_under(path)))
         if not found:
             raise InvalidInputError(f"found no images in {path}; expected JPEG, PNG or the like")
         files += found

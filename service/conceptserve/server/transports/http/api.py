@@ -9,6 +9,7 @@ from typing import NamedTuple
 from google.protobuf.message import Message
 
 from conceptserve.errors import InvalidInputError, listed, quoted
+from conceptserve.files import is_dicom_data
 from conceptserve.protocol import json_form
 from conceptserve.protocol.json_form import EXAMPLE, as_document, parse_request, to_bytes
 from conceptserve.protocol.requests import RequestMessage, read_request
@@ -18,7 +19,7 @@ from conceptserve.v1 import prediction_pb2 as pb
 
 _SMALL_BYTES = 2**15  # a larger body is parsed off the event loop
 _JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s*[{\[]")
-# Matches text: UTF-16, or printable characters other than a Netpbm header. No image starts so.
+# Text: UTF-16, or printable characters other than a Netpbm header. Only DICOM may start so.
 _TEXT_START = re.compile(rb"\xff\xfe|\xfe\xff|(?!P\d\s)[ -~\t\r\n]{16}")
 _OPTIONS = pb.ExplainOptions.DESCRIPTOR
 
@@ -61,8 +62,9 @@ class Api:
                 "`curl --data-binary @photo.jpg` sends it"
             )
         # Look at the body too, since by default curl labels both JSON and images as form data.
-        is_json = "json" in http.content_type or _JSON_START.match(http.body)
-        if not is_json and _TEXT_START.match(http.body):
+        is_dicom = is_dicom_data(http.body)  # its first 128 bytes may be any text
+        is_json = "json" in http.content_type or (not is_dicom and _JSON_START.match(http.body))
+        if not (is_json or is_dicom) and _TEXT_START.match(http.body):
             raise InvalidInputError(
                 f"the body: got text that starts with {quoted(http.body[:20])}; expected an "
                 f"image file, or JSON in UTF-8 such as {EXAMPLE}"
