@@ -266,7 +266,7 @@ def test_a_model_well_behind_its_probe_fails(root, tmp_path):
     [
         ({"probe": 0.84}, 9000, {}),
         ({"probe": 0.88}, 40, {"probe": "caution"}),
-        ({"probe": 0.88}, 400, {"probe": "problem"}),
+        ({"probe": 0.88}, 160, {"probe": "problem"}),
         ({"probe": 0.8, "baseline": 0.88}, 400, {"baseline": "problem"}),
         ({"probe": 0.88, "true_concepts": 0.81}, 400, {"probe": "caution"}),
     ],
@@ -304,3 +304,14 @@ def test_the_quick_audit_does_less_for_larger_pictures(root, spots, tmp_path, mo
     assert skipped["terms"]["faithfulness_error"] is not None
     gated = passes(large, "--require", "comparison.methods.lime.faithfulness>0")[1]
     assert gated["lime"]["seconds"] > 0
+
+
+def test_the_gallery_marks_model_labelled_concepts(root, spots, tmp_path):
+    bundle = shutil.copytree(spots, tmp_path / "spots" / "1")
+    manifest = json.loads((bundle / "manifest.json").read_text())
+    manifest["concepts"][1]["model_labelled"] = True
+    (bundle / "manifest.json").write_text(json.dumps(manifest))
+    run("audit", bundle, root / "photos", "--effort=0.1")
+    gallery = " ".join(Page(bundle.with_name("card-1.html")).text.partition("Gallery")[2].split())
+    assert "red #1 model-labelled" in gallery
+    assert "green #1 Id 0" in gallery

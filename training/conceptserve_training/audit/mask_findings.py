@@ -41,8 +41,8 @@ def check_masks(masks: MaskFigures) -> Iterator[Finding]:
             "caution",
             "location",
             f"Too few pictures to judge location: {overall.examples if overall else 0}, and it "
-            f"takes {_ENOUGH}. Of the {masks.masked} audited with a mask, {masks.wrong} got a "
-            f"wrong answer and {masks.empty} others have no region.",
+            f"takes {_ENOUGH}. Of the {masks.masked} audited with a mask, it leaves out "
+            f"{masks.wrong} for a wrong answer and {masks.empty} for an empty mask.",
         )
     if not overall:
         return
@@ -54,7 +54,7 @@ def check_masks(masks: MaskFigures) -> Iterator[Finding]:
             "them. The region should be white or coloured, and the rest black.",
         )
     if fault := _fault(overall):
-        yield Finding(fault[0], "location", f"In {overall.examples} right answers, {fault[1]}.")
+        yield Finding(fault[0], "location", f"Among right answers, {fault[1]}.")
     if len(masks.classes) < 2:
         return
     faults = {name: fault for name, hits in masks.classes.items() if (fault := _fault(hits))}

@@ -10,7 +10,9 @@ from conceptserve_training.audit.report import Finding, Report
 from conceptserve_training.audit.subject import Subject
 
 _WELL_BEHIND = 0.05
-_ERRORS = 1.645  # one side at 5%; the errors are upper bounds, as both got the same examples
+_ERRORS = 1.645  # one side at 5%
+# A bundle keeps only the scores. Models on the same features tend to fail on the same examples.
+_CORRELATION = 0.5
 
 
 def exported_split(manifest: Manifest, key: str) -> str:
@@ -39,18 +41,22 @@ def check_rivals(report: Report, subject: Subject) -> Iterator[Finding]:
         if theirs is None or theirs <= 0 or theirs - own <= _WELL_BEHIND:
             continue
         message = f"{name} gets {words(theirs)}, and this model {words(own)}"
-        error = math.hypot(*(_error(subject, score, count) for score in (own, theirs)))
         if not has_backbone:
             yield Finding("caution", check, f"{message}.")
         elif allowed is not None and allowed - own <= _WELL_BEHIND:
             reason = "Its true concept labels do no better, so it needs more concepts."
             yield Finding("caution", check, f"{message}. {reason}")
-        elif theirs - own <= _ERRORS * error:
+        elif theirs - own <= _ERRORS * _error_of_gap(subject, own, theirs, count):
             reason = f"On the {count} {split} examples at export, that could be chance."
             yield Finding("caution", check, f"{message}. {reason}")
         else:
             reason = f"on the {count} {split} examples at export. Its concepts miss evidence."
             yield Finding("problem", check, f"{message}, {reason}")
+
+
+def _error_of_gap(subject: Subject, own: float, theirs: float, count: int) -> float:
+    ours, rivals = (_error(subject, score, count) for score in (own, theirs))
+    return math.sqrt(ours**2 + rivals**2 - 2 * _CORRELATION * ours * rivals)
 
 
 def _error(subject: Subject, score: float, count: int) -> float:

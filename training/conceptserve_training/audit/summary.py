@@ -40,13 +40,14 @@ def summary_lines(report: Report) -> Iterator[str]:
 
 
 def _mask_lines(groups: list[tuple[str, Hits]]) -> Iterator[str]:
-    def shown(one: Estimate) -> str:
-        return f"{one.value:.0%}" + ("" if one.low is None else f" ({one.low:.0%}–{one.high:.0%})")
+    def shown(one: Estimate, form: str = ".0%") -> str:
+        interval = "" if one.low is None else f" ({one.low:{form}}–{one.high:{form}})"
+        return f"{one.value:{form}}{interval}"
 
     rows = [["", "pictures", "top box", "chance", "box size", "map's peak", "map's heat", "chance"]]
     for name, hits in groups[:_MAX_MEASURES]:
         box = [shown(hits.box), f"{hits.box_chance:.0%}", f"{hits.box_share:.1%}"]
-        heat = [shown(hits.peak), shown(hits.map), f"{hits.region_share:.1%}"]
+        heat = [shown(hits.peak), shown(hits.map, ".1%"), f"{hits.region_share:.1%}"]
         rows.append([name, str(hits.examples), *box, *heat])
     yield from _aligned(rows)
     if len(groups) > _MAX_MEASURES:
