@@ -1,6 +1,7 @@
 """What a run takes from the bundle that it follows, unless the user gives it anew."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from conceptserve.bundle.reading import Bundle
@@ -10,6 +11,7 @@ from conceptserve_training import progress
 from conceptserve_training.data.layouts.frame import DataFrame
 from conceptserve_training.family import Family
 from conceptserve_training.loop.checkpoint import Checkpoint
+from conceptserve_training.recipe import Recipe
 
 _ALTERNATIVES = ({"threshold", "costs"}, {"concepts", "phrases"})  # a run takes one of each pair
 _LONGEST_SHOWN = 60  # characters of a setting's value
@@ -50,11 +52,7 @@ def inherited_settings(
 ) -> dict[str, object]:
     """The old settings under the `given` ones. An empty or None one goes back to its default."""
     _require_family(old, family.name)
-    recipe_type = family.recipe_type
-    fresh = recipe_type().model_dump(mode="json")
-    # A stored recipe that lacks a changed default means the earlier one.
-    stored = {key: recipe_type.model_fields[key].default for key in recipe_type.for_new_runs}
-    stored |= old.manifest.provenance.recipe
+    stored = _chosen_settings(old.manifest.provenance.recipe, family.recipe_type)
     dropped = {key for key in ("group_copies", "group_similar") if stored.get(key)}  # by the data
     dropped |= {key for pair in _ALTERNATIVES if pair & given.keys() for key in pair}
     if stored.get("time") and "time" in given:
@@ -63,13 +61,28 @@ def inherited_settings(
         progress.warn(f"The masks are no longer in {masks}, so none are used. Pass --masks.")
         dropped.add("masks")
     kept = {key: value for key, value in stored.items() if key not in {*dropped, *given}}
-    usual = fresh | dict(recipe_type.for_new_runs)
-    own = [f"{k}={_short(v)}" for k, v in kept.items() if k not in usual or usual[k] != v]
+    own = [f"{key}={_short(value)}" for key, value in kept.items()]
     progress.say(
         f"Starting from the settings of {old.name} version {old.version}"
         + (f": {', '.join(own)}." if own else ", which are the defaults.")
     )
     return kept | {key: value for key, value in given.items() if value not in (None, "")}
+
+
+def _chosen_settings(stored: Mapping[str, object], recipe_type: type[Recipe]) -> dict[str, object]:
+    """Only those that differ from their default, which may depend on a setting that now changes."""
+    recipe, defaults = recipe_type.from_settings(stored), recipe_type.for_new_runs
+    # A stored recipe that lacks a changed default means the earlier one.
+    chosen = {key: getattr(recipe, key) for key in defaults} | dict(stored)
+    for key in list(chosen):
+        others = {name: value for name, value in chosen.items() if name != key}
+        with suppress(InvalidInputError):  # the others may need it
+            if (
+                recipe_type.from_settings({**defaults, **others}).model_dump()
+                == recipe.model_dump()
+            ):
+                chosen = others
+    return chosen
 
 
 def inherited_label(old: Bundle, data: Path | DataFrame) -> str | None:

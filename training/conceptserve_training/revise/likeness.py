@@ -63,7 +63,7 @@ def likeness(old: Bundle, new: Bundle, train: Encoded, target: Target) -> np.nda
         for i, j in np.argwhere(is_same).tolist():
             share = _same_place(was, now, i, j, near, count)
             is_same[i, j], scores[i, j] = share >= MIN_SAME_PLACE, scores[i, j] * share
-    return scores * is_same
+    return np.where(is_same, scores, 0)
 
 
 def _same_place(

@@ -41,11 +41,13 @@ def match_concepts(old: Bundle, new: Bundle, train: Encoded, target: Target) -> 
     if all(learned):
         scores = np.zeros((len(is_off), len(after)))
         scores[np.ix_(*learned)] = likeness(old, new, train, target)[np.ix_(*learned)]
-        # Several may resemble one that was disabled. Each is disabled, though only one gets its id.
-        like_off = np.array(is_off)[scores.argmax(0)] & scores.any(0)
-        scores[np.ix_(~np.array(is_off), like_off)] = 0
+        is_on = ~np.array(is_off)
+        # Several may resemble only disabled ones. Each is disabled, whether or not it gets an id.
+        off |= set(np.flatnonzero(scores.any(0) & ~scores[is_on].any(0)).tolist())
+        lay_on_a_mark = np.array([concept.disabled for concept in new.manifest.concepts])
+        scores[np.ix_(is_on, lay_on_a_mark)] = 0
         old_ids |= _best_first(scores)
-        off |= {j for j, i in old_ids.items() if is_off[i]} | set(np.flatnonzero(like_off).tolist())
+        off |= {j for j, i in old_ids.items() if is_off[i]}
     return Matches(old_ids, off)
 
 

@@ -73,4 +73,4 @@ def _idle_activation(manifest: Manifest) -> float:
     """Among prototypes it is the lowest, since a disabled one hides the patches where it leads."""
     if not manifest.patch_grid:
         return 0.0
-    return min(0.0, *(concept.lowest or 0.0 for concept in manifest.concepts))
+    return min(0.0, *((one.lowest or 0) - one.offset for one in manifest.concepts))
