@@ -63,6 +63,17 @@ class Spots(Family):
         return [ConceptSpec(name=f"{name} #1", group=name) for name in ("green", "red")]
 
 
+class Absences(Spots):
+    """Its maps are below zero off a spot, and that counts for "free"."""
+
+    def __init__(self, task, recipe):
+        super().__init__(task, recipe)
+        self.head.data[0] = -5
+
+    def maps(self, x):
+        return super().maps(x) - 0.1 - 0.05 * F.avg_pool2d(x[:, :2], 6)
+
+
 class BlindToGreen(Spots):
     relevance = (0.0, 20.0)
 
@@ -131,6 +142,13 @@ def test_a_model_that_finds_the_spots_passes(root, audit, tmp_path):
     assert "not checked" not in Page(tmp_path / "card.html").text
     for entry in report["gallery"]["entries"]:
         assert {match["label"] for match in entry["nearest"]} == {entry["favours"]}
+
+
+def test_an_absence_is_not_taken_for_a_match(root, tmp_path):
+    bundle = trained(root, Absences, name="absences")
+    report = run("audit", bundle, root / "photos", "--effort=3", "--out", tmp_path)
+    assert (report["accuracy"], report["patches"]["examples"]) == (1, 2 * EACH)
+    assert problems(report) == []
 
 
 def test_the_box_that_is_judged_is_the_one_in_the_reply(root, spots, audit):

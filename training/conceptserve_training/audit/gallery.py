@@ -15,7 +15,7 @@ _MIN_EXAMPLES = 20  # with fewer, neither a correlation nor a lack of change mea
 _SAME_ACTIVATIONS = 0.99  # correlation
 _SAME_PLACE = 0.9  # the share of examples with the same best patch
 _ON_BORDER = 0.8  # of a prototype's top patches
-_MIN_MATCHES = 5  # for a prototype that is zero on the other examples
+_MIN_MATCHES = 5  # for a prototype that finds nothing in the other examples
 _DEAD_SPREAD = 1e-3  # of the largest spread of any activation
 
 
@@ -96,7 +96,7 @@ def _dead(subject: Subject) -> np.ndarray:
     # A defect's prototype should be silent on data without that defect.
     absent = set(subject.target.classes) - set(map(subject.target.in_words, subject.labels))
     is_absent = np.array([one.group in absent for one in subject.manifest.concepts])
-    is_silent = is_absent & ~subject.activations.any(0) & subject.target.has_classes
+    is_silent = is_absent & ~subject.found.any(0) & subject.target.has_classes
     dead: np.ndarray = constant & subject.in_use & is_learned & ~is_silent
     return dead
 
@@ -112,7 +112,9 @@ def _originals(subject: Subject, alive: np.ndarray) -> dict[int, int]:
     for later, earlier in np.argwhere(np.tril(units.T @ units > _SAME_ACTIVATIONS, -1)).tolist():
         if later in originals or earlier in originals:
             continue
-        found = subject.activations[:, [later, earlier]].any(1)  # maps of zeros all peak alike
+        found = subject.found[:, [later, earlier]].any(1)  # elsewhere a peak means nothing
+        if not found.any():
+            continue
         if peaks is None or (peaks[found, later] == peaks[found, earlier]).mean() >= _SAME_PLACE:
             originals[later] = earlier
     return originals

@@ -38,22 +38,21 @@ def on_object(
 
 def part_purity(
     grid: PatchGrid,
-    activations: np.ndarray,  # examples × prototypes
+    activations: np.ndarray,  # examples × prototypes; −inf where nothing was found
     peaks: np.ndarray,
     annotations: Annotations,
     published_size: bool,
 ) -> ScoreAndBaselines | None:
     """The mean share of a prototype's ten best patches that contain its most common part.
 
-    A patch is the served box or, with `published_size`, a square of 32 in 224 pixels. A map of
-    zeros has no best patch.
+    A patch is the served box or, with `published_size`, a square of 32 in 224 pixels.
     """
     if not annotations.parts:
         return None
     annotated = np.any([np.isfinite(p).any((1, 2)) for p in annotations.parts.values()], axis=0)
     ranks = np.where(annotated[:, None], -activations, np.inf).argsort(0, kind="stable")
     top = ranks[: min(TOP_PATCHES, annotated.sum())]  # patches × prototypes
-    found = np.take_along_axis(activations, top, 0) != 0
+    found = np.isfinite(np.take_along_axis(activations, top, 0)) & annotated[top]
     if not found.any():
         return None
     if published_size:

@@ -66,7 +66,8 @@ def measure_patches(
     inside, elsewhere = lost[:, :2].mean(0).tolist()
     jpeg = map(JpegFigures, *(one[:compressed, 2:].mean(0).tolist() for one in (lost, changed)))
     usual = np.median(subject.activations, axis=0)[top[:count]]
-    used = subject.activations[:, subject.in_use], peaks[:, subject.in_use], annotations
+    matches = np.where(subject.found, subject.activations, -np.inf)
+    used = matches[:, subject.in_use], peaks[:, subject.in_use], annotations
     return PatchFigures(
         examples=count,
         compressed=compressed,

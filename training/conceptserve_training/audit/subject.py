@@ -64,6 +64,7 @@ class Subject:
         self.explained, self._against = self.target.explained(self.outputs[LOGITS])
         self.contributions = self.terms(self.outputs, self.explained)  # examples × concepts
         self.in_use = (self.outputs[RELEVANCES] != 0).any((0, 1))  # concepts
+        self.found = self._found()
         self.shapes = self._predictor.shapes
         # A table of scores gives each class its own, but only from the concept's own columns.
         self.has_learned_relevances = not (self.manifest.fixed_relevances or self.shapes)
@@ -99,6 +100,17 @@ class Subject:
 
         with progress.bar("audit: predict", total) as bar:
             return all_outputs(self._predictor, self.data.inputs, compute=compute)
+
+    def _found(self) -> np.ndarray:
+        """Examples × concepts. A prototype at or below zero matched nowhere, so its box is noise.
+
+        That doesn't hold for one that was never above zero in training, such as minus a distance.
+        """
+        if not self.manifest.patch_grid:
+            return np.ones(self.activations.shape, bool)
+        is_negative = [bool(c.seen and c.seen[1] <= 0) for c in self.manifest.concepts]
+        found: np.ndarray = np.where(is_negative, self.activations != 0, self.activations > 0)
+        return found
 
     def regions(self, side: int) -> Regions:
         """Where a missing value is evidence, a removed one becomes a value that isn't."""
@@ -138,17 +150,19 @@ class Subject:
         return float(self.target.credits(logits, self.labels).mean())
 
     def nearest(self, concept: int, count: int) -> np.ndarray:
-        """The examples that activate a concept most. A map of zeros has no match to show."""
+        """The examples that activate a concept most. A prototype may have no match to show."""
         top = (-self.activations[:, concept]).argsort(kind="stable")[:count]
-        return top[self.activations[top, concept] != 0] if self.manifest.patch_grid else top
+        matches: np.ndarray = top[self.found[top, concept]]
+        return matches
 
     def decisive_terms(self) -> tuple[np.ndarray, np.ndarray]:
-        """The examples that have a term in favour of their answer, and the largest such term.
+        """The examples in which something found favours the answer, and the largest such term.
 
         A normal class has none: its evidence is that nothing was found.
         """
         # A positive class is explained even where it isn't predicted, and then a low term decides.
         is_predicted = self.target.reply(self.outputs[LOGITS])[0] == self.explained
         support = np.where(is_predicted[:, None], self.contributions, -self.contributions)
-        examples = np.flatnonzero(support.max(1) > 0)
+        support = np.where(self.found & (support * self.activations > 0), support, -np.inf)
+        examples = np.flatnonzero(np.isfinite(support).any(1))
         return examples, support[examples].argmax(1)
