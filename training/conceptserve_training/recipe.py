@@ -5,7 +5,7 @@ import math
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, ValidationError, field_validator
 from pydantic_core import PydanticCustomError
@@ -17,6 +17,7 @@ Augmentation = Literal["auto", "photo", "shift", "spin", "none"]
 ColumnType = Literal["number", "category", "date", "dmy", "mdy"]
 
 SMALL_IMAGE = 64  # pixels; a larger image is shrunk to this for a network trained from scratch
+_Side = Annotated[int, Field(ge=8)]
 _BUILT_IN = Path(__file__).with_name("recipes")
 
 
@@ -33,7 +34,7 @@ class Recipe(BaseModel):
     val_fraction: float = Field(default=0.15, gt=0, lt=0.5)
     test_fraction: float = Field(default=0.15, ge=0, lt=0.5)
     without: tuple[str, ...] = ()  # columns that aren't inputs
-    image_size: int | None = Field(default=None, ge=8)
+    image_size: _Side | tuple[_Side, _Side] | None = None  # a square's side, or width and height
     augmentation: Augmentation = "auto"
     cached_views: int = Field(default=1, ge=0)
     folds: int | None = optional(None, ge=0, le=20)  # of a cross-validation; 0 for none
@@ -72,12 +73,18 @@ class Recipe(BaseModel):
         given = {"weights": self.weights, "group": self.group, "time": self.time}
         return {setting: column for setting, column in given.items() if column is not None}
 
+    @property
+    def given_size(self) -> tuple[int, int] | None:
+        """The `image_size` as a width and a height."""
+        size = self.image_size
+        return (size, size) if isinstance(size, int) else size
+
     def image_spec(self, typical: ImageSpec) -> ImageSpec:
         """Chooses the model's input size for images of about the `typical` size."""
         if self.image_size is None and max(typical.height, typical.width) <= SMALL_IMAGE:
             return typical
-        side = self.image_size or SMALL_IMAGE
-        return ImageSpec(height=side, width=side, channels=typical.channels)
+        width, height = self.given_size or (SMALL_IMAGE, SMALL_IMAGE)
+        return ImageSpec(height=height, width=width, channels=typical.channels)
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, object]) -> Self:
@@ -85,6 +92,8 @@ class Recipe(BaseModel):
             return cls.model_validate(settings)
         except ValidationError as error:
             first = error.errors()[0]
+            if isinstance(own := first.get("ctx", {}).get("error"), InvalidInputError):
+                raise own from None
             key = str(first["loc"][0])
             if first["type"] == "extra_forbidden":
                 near = difflib.get_close_matches(key.casefold(), cls.model_fields, n=1)

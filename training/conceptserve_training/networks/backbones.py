@@ -1,30 +1,31 @@
 """Networks that turn an image into a grid of patch features."""
 
+import math
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, Literal
 
 import timm
 import torch
 import torch.nn.functional as F
-from pydantic import Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt, model_validator
 from torch import Tensor, nn
 
-from conceptserve.bundle.manifest import ImageSpec
-from conceptserve.errors import ConceptServeError, InvalidInputError, listed, quoted
-from conceptserve_training import progress
-from conceptserve_training.networks import dinov2
+from conceptserve.bundle.manifest import ImageSpec, optional
+from conceptserve.errors import InvalidInputError
+from conceptserve_training.networks import dinov2, pretrained
+from conceptserve_training.networks.pretrained import SMALL_CNN
 from conceptserve_training.networks.scaling import PixelScaling
+from conceptserve_training.networks.tiling import Tiling
 from conceptserve_training.recipe import SMALL_IMAGE, Recipe
 
-SMALL_CNN = "small-cnn"
 TunedBlocks = NonNegativeInt | Literal["all"]
+# A block or stage, counted from 1. The middle is where texture and small detail are clearest.
+FeatureLayer = int | Literal["middle"]
 
-# The commits that are downloaded by default, so that the same command gives the same model.
-_REVISIONS = {
-    dinov2.NAME: dinov2.REVISION,
-    "timm/resnet18.a1_in1k": "491b427b45c94c7fb0e78b5474cc919aff584bbf",
-}
+_MAX_STRETCH = 1.6  # pictures that are longer than this, for their width, keep their proportions
 _FULL_CONTRAST = 0.25  # on the small CNN's scale of −1 to 1: 32 grey levels
 
 
@@ -33,22 +34,69 @@ class BackboneRecipe(Recipe):
     tuned_blocks: TunedBlocks = 0
     backbone_rate: float = Field(default=3e-5, gt=0)
     mixed_precision: bool = True
+    backbone_weights: str | None = optional(None, min_length=1)  # a file or a folder
+    feature_layer: FeatureLayer | None = optional(None)
+    tile_size: int | None = optional(None, ge=16)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _names_a_folders_network(cls, settings: Any) -> Any:
+        """So that a checkpoint can be rebuilt once the folder is gone."""
+        name = settings.get("backbone") if isinstance(settings, Mapping) else None
+        if not isinstance(name, str) or pretrained.is_known(name) or not Path(name).exists():
+            return settings
+        path = Path(name).resolve()
+        return {
+            **settings,
+            "backbone": pretrained.architecture_in(path),
+            "backbone_weights": str(path),
+        }
 
     def backbone_for(self, images: ImageSpec) -> str:
         if self.backbone != "auto":
             return self.backbone
-        side = self.image_size or max(images.height, images.width)
-        return SMALL_CNN if side <= SMALL_IMAGE else dinov2.NAME
+        is_small = max(self.given_size or (images.height, images.width)) <= SMALL_IMAGE
+        return SMALL_CNN if is_small and not self.backbone_weights else dinov2.NAME
 
     def image_spec(self, typical: ImageSpec) -> ImageSpec:
-        name = self.backbone_for(typical)
+        name = self.backbone_for(typical).partition("@")[0]
         if name == SMALL_CNN:
             return super().image_spec(typical)
-        name = name.partition("@")[0]
-        side = self.image_size or (
-            dinov2.SIDE if name == dinov2.NAME else _create(name).pretrained_cfg["input_size"][-1]
+        width, height = self.given_size or self._size_for(typical, name)
+        return ImageSpec(height=height, width=width, channels=3)
+
+    def side_for(self, typical: ImageSpec, usual: int) -> float:
+        """The side of a square with as many pixels as the model should see."""
+        return usual
+
+    def new_backbone(self, spec: ImageSpec, seen: ImageSpec | None = None) -> "Backbone":
+        """`seen` is the part of the input that the backbone gets, if that isn't all of it."""
+        name = self.backbone_for(spec)
+        if name != SMALL_CNN:
+            return TimmBackbone(name, seen or spec, self)
+        for setting in ("backbone_weights", "feature_layer", "tile_size"):
+            if getattr(self, setting) is not None:
+                raise InvalidInputError(
+                    f"{setting}: expected a pretrained backbone, but got {SMALL_CNN}; leave it "
+                    "out, or name one with --backbone"
+                )
+        return SmallCnn(seen or spec)
+
+    def _size_for(self, typical: ImageSpec, name: str) -> tuple[int, int]:
+        net = pretrained.create(name)
+        usual = (
+            dinov2.SIDE if name in dinov2.ARCHITECTURES else net.pretrained_cfg["input_size"][-1]
         )
-        return ImageSpec(height=side, width=side, channels=3)
+        is_transformer = type(net) is timm.models.VisionTransformer
+        if net.pretrained_cfg.get("fixed_input_size") and not is_transformer:
+            return usual, usual
+        side, ratio = self.side_for(typical, usual), typical.width / typical.height
+        stretch = 1 if 1 / _MAX_STRETCH <= ratio <= _MAX_STRETCH else math.sqrt(ratio)
+        if side == usual and stretch == 1:
+            return usual, usual
+        cell = net.patch_embed.patch_size[0] if is_transformer else 32
+        width, height = (max(round(side * by / cell), 2) * cell for by in (stretch, 1 / stretch))
+        return width, height
 
 
 class Backbone(nn.Module, ABC):
@@ -83,10 +131,6 @@ class Backbone(nn.Module, ABC):
     def pooled(self, x: Tensor) -> Tensor:
         patches, summary = self.patches_and_summary(x)
         return torch.cat([summary, patches.mean(1)], dim=1)
-
-
-def create_backbone(name: str, spec: ImageSpec, tuned_blocks: TunedBlocks) -> Backbone:
-    return SmallCnn(spec) if name == SMALL_CNN else TimmBackbone(name, spec, tuned_blocks)
 
 
 class SmallCnn(Backbone):
@@ -159,21 +203,27 @@ class TimmBackbone(Backbone):
 
     pretrained = True
 
-    def __init__(self, name: str, spec: ImageSpec, tuned_blocks: TunedBlocks) -> None:
+    def __init__(self, name: str, spec: ImageSpec, recipe: BackboneRecipe) -> None:
         super().__init__()
         name, _, self._revision = name.partition("@")
-        self._name = name
+        self._name, tuned_blocks = name, recipe.tuned_blocks
+        self._weights = Path(recipe.backbone_weights) if recipe.backbone_weights else None
         self._options: dict[str, object] = {"num_classes": 0}
-        self.net = _create(name, **self._options)
+        self.net = pretrained.create(name, **self._options)
+        is_plain_transformer = type(self.net) is timm.models.VisionTransformer
+        self.tiling = self._tiling(spec, recipe.tile_size) if is_plain_transformer else None
         if self.net.pretrained_cfg.get("fixed_input_size"):
-            self._options["img_size"] = (spec.height, spec.width)
-            self.net = _create(name, **self._options)
+            size = self.tiling.size if self.tiling else (spec.height, spec.width)
+            self._options["img_size"] = size
+            self.net = pretrained.create(name, **self._options)
         self.net.eval()
         self.scaling = PixelScaling(self.net.pretrained_cfg["mean"], self.net.pretrained_cfg["std"])
         self.width = self.net.num_features
+        self._stage: int | None = None  # whose output gives the features, if not the last
+        if recipe.feature_layer is not None:
+            self._end_at(recipe.feature_layer, is_plain_transformer)
         self._whole = tuned_blocks == "all"
         self._tuned = sys.maxsize if tuned_blocks == "all" else tuned_blocks
-        is_plain_transformer = type(self.net) is timm.models.VisionTransformer
         self._cut = bool(tuned_blocks) and not self._whole and is_plain_transformer
         self.frozen_is_costly = self._cut or not tuned_blocks
         self._channels_first, self.grid = self._layout(spec)
@@ -182,28 +232,14 @@ class TimmBackbone(Backbone):
             self.net.to(memory_format=torch.channels_last)
 
     def load_pretrained(self) -> None:
-        is_dinov2, overlay = self._name == dinov2.NAME, dict[str, object]()
-        repository = dinov2.NAME if is_dinov2 else self.net.pretrained_cfg.get("hf_hub_id", "")
-        revision = self._revision or _REVISIONS.get(repository, "")
-        try:
-            if is_dinov2:
-                overlay = {"state_dict": dinov2.weights(revision)}
-            elif repository and revision:
-                overlay = {"hf_hub_id": f"{repository}@{revision}"}
-            elif repository:
-                progress.warn(
-                    f"Using the latest weights of {repository}, which may change. To pin them, "
-                    f"use --backbone {self._name}@COMMIT."
-                )
-            source = _create(
-                self._name, pretrained=True, pretrained_cfg_overlay=overlay, **self._options
-            )
-        except Exception as error:  # the hub's and its HTTP client's errors share no base
-            raise ConceptServeError(
-                f"can't get the weights of {self._name} ({str(error).partition(chr(10))[0]}); "
-                f"check that huggingface.co can be reached, or use --backbone {SMALL_CNN}"
-            ) from error
-        self.net.load_state_dict(source.state_dict())
+        name, net = self._name, self.net
+        if self._weights:
+            weights = pretrained.own_weights(self._weights, name, net)
+            pixels = net.pretrained_cfg | pretrained.own_scaling(self._weights)
+            self.scaling.load_state_dict(PixelScaling(pixels["mean"], pixels["std"]).state_dict())
+        else:
+            weights = pretrained.downloaded_weights(name, self._revision, net, **self._options)
+        net.load_state_dict({key: weights[key] for key in net.state_dict()})
 
     def train(self, mode: bool = True) -> "TimmBackbone":
         """Stays in evaluation mode while any layer is frozen, to keep the pretrained statistics."""
@@ -211,22 +247,74 @@ class TimmBackbone(Backbone):
 
     def frozen(self, image: Tensor) -> Tensor:
         x: Tensor = self.scaling(image)
+        x = self.tiling.cut(x) if self.tiling else x
         if self._cut:
-            net = self.net
-            x = net.blocks[: -self._tuned](net.norm_pre(net._pos_embed(net.patch_embed(x))))
-        return x if self._tuned else self._tokens(x)
+            return self._on_tiles(self._lower_blocks, x)
+        return x if self._tuned else self._joined(self._tokens, x)
 
     def forward(self, x: Tensor) -> Tensor:
         if self._cut:
-            tokens: Tensor = self.net.norm(self.net.blocks[-self._tuned :](x))
-            return tokens
-        return self._tokens(x) if self._tuned else x
+            return self._joined(self._upper_blocks, x)
+        return self._joined(self._tokens, x) if self._tuned else x
+
+    def _on_tiles(self, layers: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """With tiling, the second axis of `x` and of the result is the tiles."""
+        return layers(x.flatten(0, 1)).unflatten(0, (-1, x.shape[1])) if self.tiling else layers(x)
+
+    def _joined(self, layers: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        tokens = self._on_tiles(layers, x)
+        return self.tiling.join(tokens) if self.tiling else tokens
+
+    def _lower_blocks(self, x: Tensor) -> Tensor:
+        net = self.net
+        tokens: Tensor = net.blocks[: -self._tuned](
+            net.norm_pre(net._pos_embed(net.patch_embed(x)))
+        )
+        return tokens
+
+    def _upper_blocks(self, x: Tensor) -> Tensor:
+        tokens: Tensor = self.net.norm(self.net.blocks[-self._tuned :](x))
+        return tokens
+
+    def _features(self, x: Tensor) -> Tensor:
+        features: Tensor
+        if self._stage is None:
+            features = self.net.forward_features(x)
+        else:
+            (features,) = self.net.forward_intermediates(
+                x, indices=[self._stage], stop_early=True, intermediates_only=True
+            )
+        return features
 
     def _tokens(self, x: Tensor) -> Tensor:
-        features: Tensor = self.net.forward_features(x)
+        features = self._features(x)
         if features.ndim == 3:
             return features
         return features.flatten(2).mT if self._channels_first else features.flatten(1, 2)
+
+    def _tiling(self, spec: ImageSpec, tile_size: int | None) -> Tiling | None:
+        """A picture of up to one and a half tiles costs less whole."""
+        if tile_size is None or spec.height * spec.width <= 1.5 * tile_size**2:
+            return None
+        patch = self.net.patch_embed.patch_size[0]
+        return Tiling(self._grid_of(spec, patch), max(tile_size // patch, 2), patch)
+
+    def _end_at(self, layer: FeatureLayer, is_plain_transformer: bool) -> None:
+        stages = getattr(self.net, "feature_info", ())
+        if not (is_plain_transformer or (stages and hasattr(self.net, "forward_intermediates"))):
+            raise InvalidInputError(
+                f"feature_layer: {self._name} gives only its last features; use another backbone"
+            )
+        count = len(stages)
+        is_one_scale = stages[0]["reduction"] == stages[-1]["reduction"]
+        middle = round(2 * count / 3) if is_one_scale else count - 1
+        number = middle if layer == "middle" else layer
+        if not 1 <= number <= count:
+            raise InvalidInputError(f"feature_layer: got {layer}; {self._name} has 1 to {count}")
+        if is_plain_transformer:
+            self.net.blocks = self.net.blocks[:number]
+        else:
+            self._stage, self.width = number - 1, stages[number - 1]["num_chs"]
 
     def _top(self, blocks: int, spec: ImageSpec) -> list[str]:
         if not blocks:
@@ -236,7 +324,7 @@ class TimmBackbone(Backbone):
             return [*(f"blocks.{index}" for index in range(count)[-blocks:]), "norm"]
         groups = timm.models.group_parameters(self.net, self.net.group_matcher())
         # A classifier's own layers rank highest, but play no part in the patch features.
-        self.net.forward_features(torch.zeros(1, 3, spec.height, spec.width)).sum().backward()
+        self._features(self._blank(spec)).sum().backward()
         used = {name for name, value in self.net.named_parameters() if value.grad is not None}
         self.net.zero_grad()
         ranked = [[name for name in groups[key] if name in used] for key in sorted(groups)]
@@ -246,31 +334,30 @@ class TimmBackbone(Backbone):
     def _layout(self, spec: ImageSpec) -> tuple[bool, tuple[int, int]]:
         """Whether the features come channels first, and their grid."""
         try:
-            shape = self.net.forward_features(torch.zeros(1, 3, spec.height, spec.width)).shape
+            shape = self._features(self._blank(spec)).shape
         except (AssertionError, RuntimeError) as error:
             raise InvalidInputError(
-                f"image_size: {self._name} can't take {spec.height} pixels ({error})"
+                f"image_size: {self._name} can't take {spec.width} × {spec.height} pixels ({error})"
             ) from error
         if len(shape) == 4:
             first = shape[1] == self.width
             return first, (shape[2], shape[3]) if first else (shape[1], shape[2])
-        side = int(shape[1] ** 0.5)  # the input is square, and a few other tokens lead
         patch = getattr(getattr(self.net, "patch_embed", None), "patch_size", (1,))[0]
-        if spec.height % patch:  # the grid would stop short of the edge, and boxes would be off
-            raise InvalidInputError(
-                f"image_size: got {spec.height}; {self._name} expects a multiple of {patch}"
-            )
+        rows, columns = self._grid_of(spec, patch)
+        if self.tiling or 0 <= shape[1] - rows * columns < 16:  # a few other tokens lead
+            return False, (rows, columns)
+        if spec.height != spec.width:
+            raise InvalidInputError(f"image_size: {self._name} expects a square; give one side")
+        side = int(shape[1] ** 0.5)
         return False, (side, side)
 
+    def _grid_of(self, spec: ImageSpec, patch: int) -> tuple[int, int]:
+        for side in (spec.height, spec.width):
+            if side % patch:  # the grid would stop short of the edge, and boxes would be off
+                raise InvalidInputError(
+                    f"image_size: got {side}; {self._name} expects a multiple of {patch}"
+                )
+        return spec.height // patch, spec.width // patch
 
-def _create(name: str, **options: Any) -> Any:
-    architecture = dinov2.ARCHITECTURE if name == dinov2.NAME else name.removeprefix("timm/")
-    if ":" not in architecture and not timm.is_model(architecture):
-        raise InvalidInputError(
-            f"backbone: got {quoted(name)}; expected {dinov2.NAME}, {SMALL_CNN}, or a timm model "
-            f"such as {listed(timm.list_models(), name, limit=3)}"
-        )
-    try:
-        return timm.create_model(architecture, **options)
-    except RuntimeError as error:  # an unknown tag after the dot
-        raise InvalidInputError(f"backbone: {error}") from error
+    def _blank(self, spec: ImageSpec) -> Tensor:
+        return torch.zeros(1, 3, *(self.tiling.size if self.tiling else spec.shape[:2]))

@@ -1,4 +1,4 @@
-"""Meta's DINOv2-small weights (Oquab et al., 2023), renamed to fit timm's vision transformer."""
+"""Meta's DINOv2 weights (Oquab et al., 2023), renamed to fit timm's vision transformer."""
 
 import torch
 from huggingface_hub import hf_hub_download
@@ -7,7 +7,10 @@ from torch import Tensor
 
 NAME = "facebook/dinov2-small"
 REVISION = "ed25f3a31f01632728cabb09d1542f84ab7b0056"
-ARCHITECTURE = "vit_small_patch14_dinov2"
+NAMES_BY_WIDTH = {384: NAME, 768: "facebook/dinov2-base", 1024: "facebook/dinov2-large"}
+ARCHITECTURES = {
+    name: f"vit_{name.partition('-')[2]}_patch14_dinov2" for name in NAMES_BY_WIDTH.values()
+}
 SIDE = 224  # a 16 × 16 grid; the weights' own 518 pixels would cost eight times as much
 
 _RENAMED = {
@@ -23,14 +26,19 @@ _RENAMED = {
 }
 
 
-def weights(revision: str) -> dict[str, Tensor]:
+def weights(revision: str, repository: str = NAME) -> dict[str, Tensor]:
+    return renamed(load_file(hf_hub_download(repository, "model.safetensors", revision=revision)))
+
+
+def renamed(published: dict[str, Tensor]) -> dict[str, Tensor]:
+    """From the names that transformers uses. Weights with other names are left as they are."""
     state = {}
-    file = hf_hub_download(NAME, "model.safetensors", revision=revision)
-    for name, tensor in load_file(file).items():
+    for name, tensor in published.items():
+        name = name.removeprefix("dinov2.")  # a fine-tuned classifier's
         for theirs, ours in _RENAMED.items():
             name = name.replace(theirs, ours)
         state[name] = tensor
-    del state["embeddings.mask_token"]  # used only in pretraining
+    state.pop("embeddings.mask_token", None)  # used only in pretraining
     for name in [name for name in state if ".query." in name]:
         parts = [state.pop(name.replace("query", part)) for part in ("query", "key", "value")]
         state[name.replace("query", "qkv")] = torch.cat(parts)

@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from conceptserve.bundle.manifest import ImageSpec, TableSpec
-from conceptserve_training.networks.backbones import BackboneRecipe, create_backbone
+from conceptserve_training.networks.backbones import BackboneRecipe
 from conceptserve_training.networks.scaling import PixelScaling, TableScaling
 
 
@@ -76,11 +76,12 @@ class PooledBackbone(Trunk):
 
     def __init__(self, spec: ImageSpec, recipe: BackboneRecipe, crop: float = 1) -> None:
         centre = CentreCrop(spec, crop)
-        backbone = create_backbone(recipe.backbone_for(spec), centre.spec, recipe.tuned_blocks)
+        backbone = recipe.new_backbone(spec, centre.spec)
         steps = 1500 if not backbone.trainable else 250 if backbone.pretrained else 6000
         super().__init__(centre, Standardise(2 * backbone.width), 2 * backbone.width, steps)
         self.backbone = backbone
         self.frozen_is_costly, self.pretrained = backbone.frozen_is_costly, backbone.pretrained
+        self.pools_once = not backbone.trainable  # as a part of `frozen`
         self._rate = recipe.backbone_rate
 
     def load_pretrained(self) -> None:
@@ -92,10 +93,10 @@ class PooledBackbone(Trunk):
 
     def frozen(self, raw: Tensor) -> Tensor:
         x = self.backbone.frozen(self.scaling(raw))
-        return x if self.backbone.trainable else self.backbone.pooled(x)
+        return self.backbone.pooled(x) if self.pools_once else x
 
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(self.backbone.pooled(x) if self.backbone.trainable else x)
+        return super().forward(x if self.pools_once else self.backbone.pooled(x))
 
 
 class CentreCrop(nn.Module):

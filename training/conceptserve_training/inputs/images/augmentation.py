@@ -20,7 +20,8 @@ class Augmenter:
         # call would otherwise dominate.
         self._group_size = 1 if max(spec.shape) > 64 else 16
         if kind == "photo":
-            crop = v2.RandomResizedCrop((spec.height, spec.width), scale=(0.5, 1.0))
+            shape = spec.width / spec.height if max(spec.shape) > 64 else 1
+            crop = v2.RandomResizedCrop(spec.shape[:2], (0.5, 1), (shape * 3 / 4, shape * 4 / 3))
             self._transform = v2.Compose([crop, v2.RandomHorizontalFlip()])
             return
         edges = np.concatenate([sample[:, 0], sample[:, -1], sample[:, :, 0], sample[:, :, -1]], 1)

@@ -109,7 +109,8 @@ class ImageKind(InputKind[ImageSpec]):
         return PixelScaling()
 
     def trunk(self, recipe: Recipe) -> "Trunk":
-        from conceptserve_training.networks.backbones import SMALL_CNN, BackboneRecipe
+        from conceptserve_training.networks.backbones import BackboneRecipe
+        from conceptserve_training.networks.pretrained import SMALL_CNN
         from conceptserve_training.networks.trunks import PooledBackbone, TrunkRecipe, convolutional
 
         crop = recipe.crop if isinstance(recipe, TrunkRecipe) else 1
