@@ -17,7 +17,7 @@ from conceptserve_training.inputs.feed import Feed
 from conceptserve_training.inputs.splits import split_examples
 from conceptserve_training.loop.trainer import fit
 from conceptserve_training.networks import dinov2
-from conceptserve_training.networks.backbones import create_backbone
+from conceptserve_training.networks.backbones import BackboneRecipe
 from conceptserve_training.targets.classification import Classification
 from conceptserve_training.targets.target import HeldOut
 
@@ -120,7 +120,7 @@ def test_cluster_and_separation_are_distances_to_the_nearest_prototypes(prepare)
     model, feed = prepare(ProtoPNet, ProtoPNetRecipe(similarity="paper", prototypes_per_class=2))
     batch = feed.batch(torch.tensor([0]))
     x, label = batch.x, batch.labels
-    squared = torch.cdist(model.embed(model.backbone.patches(x))[0], model.prototypes).square()
+    squared = torch.cdist(model.embedded(x)[0], model.prototypes).square()
     losses = model.losses(batch)
     torch.testing.assert_close(losses["cluster"], squared[:, model.owners == label].min())
     torch.testing.assert_close(losses["separation"], squared[:, model.owners != label].min())
@@ -148,6 +148,10 @@ def test_the_temperature_undoes_overconfidence_and_stays_finite_without_mistakes
     perfect = F.one_hot(torch.arange(2).repeat(24)).float()
     confidence = (perfect / fit_temperature(perfect, perfect.argmax(1))).softmax(1).max()
     assert confidence.item() == pytest.approx(49 / 50, abs=1e-3)
+
+
+def create_backbone(name, spec, tuned_blocks):
+    return BackboneRecipe(backbone=name, tuned_blocks=tuned_blocks).new_backbone(spec)
 
 
 @pytest.mark.parametrize(
@@ -217,7 +221,7 @@ def test_a_photos_features_are_kept_until_its_pixels_or_the_weights_change(prepa
 
 def test_dinov2s_weights_are_renamed_to_fit_timm(monkeypatch):
     """The stand-in has the published file's names, so that the test needs no download."""
-    ours = timm.create_model(dinov2.ARCHITECTURE, num_classes=0, depth=1).state_dict()
+    ours = timm.create_model(dinov2.ARCHITECTURES[dinov2.NAME], num_classes=0, depth=1).state_dict()
     layer = "encoder.layer.0"
     published = {
         "embeddings.cls_token": ours["cls_token"],

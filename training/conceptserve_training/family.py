@@ -14,7 +14,7 @@ from conceptserve.bundle.manifest import ConceptSpec, InputSpec, TargetSpec, Tas
 from conceptserve_training.data.concepts import Vocabulary
 from conceptserve_training.data.dataset import Grounding
 from conceptserve_training.grounding import top_groundings
-from conceptserve_training.inputs.feed import Batch, Feed
+from conceptserve_training.inputs.feed import Batch, Feed, Step
 from conceptserve_training.inputs.registry import input_kind
 from conceptserve_training.networks.trunks import Trunk
 from conceptserve_training.recipe import DescentRecipe, Recipe
@@ -166,6 +166,10 @@ class Family(nn.Module, ABC):
         """The part of the model that never trains. It turns raw inputs into `evidence`'s `x`."""
         x: Tensor = self.scaling(raw)
         return x
+
+    def encode_steps(self) -> tuple[Step, Step]:
+        """`encode` as a step whose results are kept on disk, and the rest. Provisional."""
+        return self.encode, nn.Identity()
 
     @abstractmethod
     def evidence(self, x: Tensor) -> Evidence:

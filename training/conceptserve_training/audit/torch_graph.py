@@ -172,6 +172,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "Softplus": F.softplus,
     "Split": _split,
     "Squeeze": lambda x, axes=None: x.squeeze() if axes is None else x.squeeze(axes.tolist()),
+    "TopK": lambda x, k, axis=-1, largest=1, **_: x.topk(int(k), axis, bool(largest)),
     "Transpose": lambda x, perm: x.permute(perm),
     "Unsqueeze": _unsqueeze,
 }

@@ -20,6 +20,8 @@ from conceptserve_training.networks.distances import squared_distances
 from conceptserve_training.networks.scaling import TableScaling
 
 _AXES = 64
+# Each axis also excuses a foreign picture's distance along it, so only the best estimated are used.
+_IMAGES_PER_AXIS = 100
 _FLOOR = 0.01  # of the mean variance, since one-hot columns leave directions with no variance
 
 
@@ -66,7 +68,8 @@ class Novelty(nn.Module):
         classes, members = labels.unique(return_inverse=True)
         means = torch.stack([features[labels == label].mean(0) for label in classes])
         scatter = (features - means[members]).double().cpu().numpy() / len(features) ** 0.5
-        count = min(_AXES, features.shape[1], max(len(features) // 4, 1))
+        each = 4 if self.table else _IMAGES_PER_AXIS
+        count = min(_AXES, features.shape[1], max(len(features) // each, 1))
         _, deviations, axes = randomized_svd(scatter, count, random_state=0)
         total, width = (scatter**2).sum(), features.shape[1]
         rest = (total - (deviations**2).sum()) / max(width - count, 1)

@@ -22,7 +22,7 @@ def fit_sparse_head(
     labels: Tensor,
     penalties: Tensor,
     *,
-    signed: bool,
+    signed: bool | Tensor,
     target: Target,
     weights: Tensor | None = None,
     ridge: float = _RIDGE,
@@ -32,6 +32,7 @@ def fit_sparse_head(
     `penalties` is classes × concepts. Each weight is written as a non-negative part minus, if
     `signed`, a second one. That makes the L1 term smooth, and L-BFGS-B leaves unneeded parts
     exactly at zero. The L2 penalty, `ridge` / examples, spreads weight over correlated concepts.
+    `signed` may instead give each weight the only sign that it can have.
     """
     x, labels = activations.cpu().double(), labels.cpu()
     mean = x.mean(0)
@@ -71,12 +72,15 @@ def _minimise(
     start: tuple[Tensor, Tensor],
     penalties: Tensor,
     target: Target,
-    signed: bool,
+    signed: bool | Tensor,
     ridge: float,
     steps: int,
 ) -> tuple[Tensor, Tensor]:
     classes, concepts = penalties.shape
-    signs = torch.tensor([1.0, -1.0] if signed else [1.0]).double()[:, None, None]
+    if isinstance(signed, Tensor):
+        signs = signed.cpu().double()[None]
+    else:
+        signs = torch.tensor([1.0, -1.0] if signed else [1.0]).double()[:, None, None]
     excluded, penalties = penalties.cpu().isinf(), penalties.cpu().double().nan_to_num(posinf=0)
 
     def unpack(vector: Tensor) -> tuple[Tensor, Tensor, Tensor]:

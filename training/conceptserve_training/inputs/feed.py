@@ -19,6 +19,8 @@ from conceptserve_training.inputs.read_ahead import ReadAhead
 from conceptserve_training.inputs.registry import input_kind
 from conceptserve_training.recipe import Recipe
 
+Step = Callable[[Tensor], Tensor]
+
 _VALUES_PER_BATCH = 2**21  # about 14 photos; keeps a backbone's activations small
 _VALUES_PER_GPU_BATCH = 2**24  # about 110 photos, since a GPU is mostly idle with fewer
 _MAX_BATCH = 256
@@ -41,6 +43,7 @@ class Encoder(Protocol):
     @property
     def device(self) -> torch.device: ...
     def encode(self, raw: Tensor) -> Tensor: ...
+    def encode_steps(self) -> tuple[Step, Step]: ...
     def parameters(self) -> Iterable[Tensor]: ...
     def buffers(self) -> Iterable[Tensor]: ...
 
@@ -181,7 +184,7 @@ class Feed:
             (split, view, index), partial(self._view, split, parts[index], view)
         )
         if self._uses_disk_cache:
-            return self._disk_cache.encode(images)
+            return self._model.encode_steps()[1](self._disk_cache.encode(images))
         return self._model.encode(images.to(self._device, non_blocking=True))
 
     def _view(self, split: Split, rows: np.ndarray, view: int) -> Tensor:
@@ -199,4 +202,4 @@ class Feed:
     def _disk_cache(self) -> FeatureCache:
         blank = torch.zeros(1, *self.dataset.spec.shape, dtype=torch.uint8).to(self._device)
         weights = [*self._model.parameters(), *self._model.buffers()]
-        return FeatureCache(self._model.encode, weights, blank)
+        return FeatureCache(self._model.encode_steps()[0], weights, blank)

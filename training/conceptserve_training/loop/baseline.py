@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from conceptserve_training.data.dataset import Dataset
 from conceptserve_training.distributed import SINGLE_PROCESS, Ranks
 from conceptserve_training.family import Evidence, Family, Stage, TrunkFamily
-from conceptserve_training.inputs.feed import Feed
+from conceptserve_training.inputs.feed import Feed, Step
 from conceptserve_training.loop.resuming import ResumeFile
 from conceptserve_training.loop.trainer import fit
+from conceptserve_training.networks.trunks import PooledBackbone
 from conceptserve_training.recipe import DescentRecipe
 
 
@@ -27,7 +28,15 @@ class BlackBox(TrunkFamily):
         self._descent = DescentRecipe(
             **model.recipe.model_dump(include=set(DescentRecipe.model_fields))
         )
+        # A model with no trunk keeps its backbone's patches on disk, so they are computed once.
+        self._shares_patches = not isinstance(model, TrunkFamily)
         self._min_epochs = sum(stage.epochs for stage in model.stages())
+
+    def encode_steps(self) -> tuple[Step, Step]:
+        trunk = self.trunk
+        if self._shares_patches and isinstance(trunk, PooledBackbone) and trunk.pools_once:
+            return trunk.backbone.frozen, trunk.backbone.pooled
+        return super().encode_steps()
 
     def evidence(self, x: Tensor) -> Evidence:
         return Evidence(
