@@ -259,6 +259,7 @@ class MarkSpec(Record):
 
     image: str | None = None  # a file of the bundle: an input, transparent but for the mark
     moves: bool = False  # whether it may lie anywhere in a picture
+    varies: bool = False  # whether it is text that reads differently in each picture
 
 
 class Provenance(Record):

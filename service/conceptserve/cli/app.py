@@ -13,7 +13,7 @@ from conceptserve.cli.bench import bench
 from conceptserve.cli.demo import demo
 from conceptserve.cli.evaluate import evaluate
 from conceptserve.cli.predict import predict
-from conceptserve.cli.revising import disable, enroll, rename
+from conceptserve.cli.revising import disable, enroll, rename, revise
 from conceptserve.cli.serve import serve
 from conceptserve.cli.training import export, train
 from conceptserve.cli.verify import verify
@@ -44,7 +44,7 @@ def _main_options(version: Annotated[bool, _VERSION] = False) -> None:
 
 
 for command in (
-    *(demo, train, export, evaluate, audit, enroll, rename, disable),
+    *(demo, train, export, evaluate, audit, enroll, rename, disable, revise),
     *(serve, predict, bench, models, rollback, verify),
 ):
     app.command()(command)

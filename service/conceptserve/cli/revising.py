@@ -1,4 +1,4 @@
-"""conceptserve enroll, rename and disable: changes to a bundle, each as its next version"""
+"""conceptserve enroll, rename, disable and revise: changes to a bundle, each as its next version"""
 
 import dataclasses
 import json
@@ -14,6 +14,7 @@ from conceptserve.errors import InvalidInputError
 
 if TYPE_CHECKING:
     from conceptserve_training.revise.name_suggestions import NameSuggestions
+    from conceptserve_training.revise.unlearning import Revision
 
 Out = Annotated[Path | None, typer.Option(help="Write to OUT/NAME/VERSION, not beside the bundle.")]
 
@@ -130,7 +131,8 @@ def disable(
 ) -> None:
     """Remove concepts from a model's decisions.
 
-    This fits the head again on DATA, and writes the model's next version.
+    This fits the head again on DATA, and writes the model's next version. For a prototype on a tag
+    or another shortcut, use `revise`.
 
     \b
     Example:
@@ -150,5 +152,71 @@ def disable(
             if None not in (after[key], before[key]):
                 was = score_text(key, before[key], named=False)
                 typer.echo(f"  {split:<4} {score_text(key, after[key])}, from {was}")
+    if result.target.positive:
+        typer.echo(f"  The threshold is now {result.target.thresholds[0]:g}.")
+
+
+def revise(
+    bundle: BundlePath,
+    data: Data,
+    prototype: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A prototype on the mark, by name or id. Repeatable."),
+    ] = None,
+    region: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="FILE:X,Y,W,H", help="The mark's box in a picture, in pixels. Repeatable."
+        ),
+    ] = None,
+    example: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="PATH", help="A picture with the mark, or a folder of them. Give three or more."
+        ),
+    ] = None,
+    out: Out = None,
+    as_json: AsJson = False,
+) -> None:
+    """Make a protopnet ignore a mark, such as a tag, a border, a ruler or text.
+
+    This hides the mark from every prototype, replaces those that lay on it, fits the head again on
+    DATA, and writes the model's next version.
+
+    \b
+    Examples:
+      conceptserve revise exported/flowers photos/ --prototype "roses #2"
+      conceptserve revise exported/flowers photos/ --region photos/roses/7.jpg:10,215,42,32
+    """
+    with needing_the_train_extra():
+        from conceptserve_training.revise import unlearning
+    result = unlearning.revise(bundle, data, prototype or (), region or (), example or (), out)
+    if as_json:
+        target = result.target.model_dump(include={"task", "positive", "thresholds"})
+        typer.echo(json.dumps(dataclasses.asdict(result) | {"target": target}, default=str))
+    else:
+        _report_revision(result)
+
+
+def _report_revision(result: "Revision") -> None:
+    typer.echo(f"Wrote {result.bundle}.")
+    for picture in filter(None, result.marks):
+        typer.echo(f"  It ignores the mark in {picture}. Check that this is what you meant.")
+    found = [f"{n} of {total} {name!r}" for name, (n, total) in result.found_in.items() if n]
+    typer.echo(f"  Training pictures with the mark: {', '.join(found) or 'none'}.")
+    for title, names in (("Disabled", result.disabled), ("Added", result.added)):
+        if names:
+            typer.echo(f"  {title}: {', '.join(map(repr, names))}.")
+    for split, effects in result.effects.items():
+        typer.echo(f"  {split:<40} pictures  before   after")
+        for title, count in {
+            "right, with the mark": effects.right_with_mark,
+            "right, without it": effects.right_without_mark,
+            "right, with it pasted on other classes": effects.right_when_pasted,
+            "misled by pasting it": effects.misled_when_pasted,
+        }.items():
+            if total := count.pictures:
+                shares = f"{count.before / total:>7.1%} {count.after / total:>7.1%}"
+                typer.echo(f"    {title:<38} {total:>8} {shares}")
     if result.target.positive:
         typer.echo(f"  The threshold is now {result.target.thresholds[0]:g}.")

@@ -19,8 +19,6 @@ from conceptserve.bundle.manifest import (
     PROFILE_FILE,
     RELEVANCES,
     REPLAY_FILE,
-    ConceptSpec,
-    Manifest,
     TargetSpec,
 )
 from conceptserve.bundle.reading import Bundle, open_bundle
@@ -31,17 +29,19 @@ from conceptserve.runtime.sessions import Outputs
 from conceptserve.tables.table import NO_HINTS, Hints
 from conceptserve_training import progress
 from conceptserve_training.data.dataset import Encoded, Split
-from conceptserve_training.evaluation.evaluating import read_source_for
 from conceptserve_training.evaluation.named_concepts import concept_labels, corrected
 from conceptserve_training.evaluation.outputs import Inputs, all_outputs, max_examples_in_memory
-from conceptserve_training.evaluation.own_splits import is_training_data, recipe_of
+from conceptserve_training.exporting.stored_marks import PASTED, read_marks, with_marks
 from conceptserve_training.exporting.top_terms import add_top_terms
-from conceptserve_training.inputs.encoding import encode_splits
 from conceptserve_training.inputs.registry import input_kind
-from conceptserve_training.inputs.splits import split_examples
-from conceptserve_training.recipe import Recipe
-from conceptserve_training.revise.heads import Head, Sample, refit_gains, refit_weights
+from conceptserve_training.revise.heads import Sample
 from conceptserve_training.revise.hidden_patches import visible_activations, with_hidden_patches
+from conceptserve_training.revise.refitting import (
+    read_refit_data,
+    refit,
+    revised_concepts,
+    revised_metrics,
+)
 from conceptserve_training.revise.revisions import (
     draft_copy,
     find_concepts,
@@ -49,7 +49,7 @@ from conceptserve_training.revise.revisions import (
     publish_revision,
 )
 from conceptserve_training.targets.registry import target_for
-from conceptserve_training.targets.target import HeldOut, Scores, Target
+from conceptserve_training.targets.target import Scores
 
 
 @dataclass(frozen=True)
@@ -69,21 +69,8 @@ def disable(
     old = open_bundle(bundle)
     manifest, folder = old.manifest, model_folder(old, out)
     chosen, off = _chosen(old, names)
-    recipe = recipe_of(manifest)
-    splits = split_examples(read_source_for(old, data, hints), recipe)  # as training drew them
-    target = target_for(manifest.target, manifest.classes)
-    dataset = encode_splits(splits, manifest.input, target, weight_column=recipe.weights)
-    encoded, is_own = dataset.splits, is_training_data(manifest, dataset)
-    if not is_own:
-        progress.warn(
-            f"{data} differs from the model's training data or its order, so the model may have "
-            "learned from examples that are held out here. The new version will state no scores."
-        )
-    if absent := np.flatnonzero(~target.outcomes(encoded["train"].labels).any(0)).tolist():
-        raise InvalidInputError(
-            f"{data} has no training example of {listed(manifest.classes[i] for i in absent)}; "
-            "expected every class, as in the data that the model was trained on"
-        )
+    given = read_refit_data(old, data, hints)
+    encoded, target = given.splits, target_for(manifest.target, manifest.classes)
     predictor = Predictor(old, "cpu")
     samples, before = {}, {}
     for name, split in encoded.items():
@@ -92,23 +79,22 @@ def disable(
 
     del before["train"]
 
-    head, target = _refit(manifest, target, recipe, samples, off)
+    train = _with_marks(predictor, encoded["train"], samples["train"], off)
+    head, target = refit(manifest, train, samples["val"], off)
     scores = {
         name: target.scores(head.logits(samples[name]), samples[name].labels) for name in before
     }
-    metrics = {key: value for key, value in manifest.metrics.items() if "_baseline_" in key}
-    for name in before if is_own else ():
-        metrics |= target.metrics(name, head.logits(samples[name]), samples[name].labels)
+    metrics = revised_metrics(manifest, given, target, head, samples)
 
     replay = old.replay()
     outputs = _outputs(predictor, replay[manifest.input.tensor_name], off)
     if manifest.patch_grid:
         replay[ACTIVATIONS] = outputs[ACTIVATIONS]
     replayed = Sample(replay[ACTIVATIONS], outputs[RELEVANCES], np.empty(0))
-    concepts = _revised_concepts(manifest, target, head, samples["train"], off)
+    concepts = revised_concepts(manifest.concepts, target, head, samples["train"], off)
     change = (
         f"switched off {', '.join(map(repr, chosen))} in version {old.version}, and fitted the "
-        f"head again on {len(samples['train'].labels)} examples{'' if is_own else ' of other data'}"
+        f"head again on {given.in_words(len(samples['train'].labels))}"
     )
     with draft_copy(old, folder) as draft:
         model = onnx.load(old.path / MODEL_FILE)
@@ -119,9 +105,14 @@ def disable(
         onnx.save(head.append_to(model), draft.path / MODEL_FILE)
         top_terms = add_top_terms(draft.path / MODEL_FILE, manifest)  # for the new head
         draft.write_arrays(REPLAY_FILE, replay | {LOGITS: head.logits(replayed)})
-        fields = {"concepts": concepts, "metrics": dict(sorted(metrics.items()))}
+        fields = {"concepts": concepts, "metrics": metrics}
         path = publish_revision(
             draft, old, change, top_terms=top_terms, target=target.spec, **fields
+        )
+    if manifest.patch_grid:
+        progress.say(
+            "Other prototypes may take over what these matched, and the scores wouldn't show it. "
+            "If that is a tag or another shortcut, use `conceptserve revise` with --prototype."
         )
     was, now = _accuracies(before), _accuracies(scores)
     return Disabling(path, chosen, was, now, before, scores, target.spec)
@@ -129,41 +120,6 @@ def disable(
 
 def _accuracies(scores: dict[Split, Scores]) -> dict[Split, float]:
     return {name: own["accuracy"] for name, own in scores.items() if "accuracy" in own}
-
-
-def _refit(
-    manifest: Manifest,
-    target: Target,
-    recipe: Recipe,
-    samples: dict[Split, Sample],
-    off: np.ndarray,
-) -> tuple[Head, Target]:
-    """A calibrated head, and the target with the thresholds or the interval that suit it."""
-    train, val = samples["train"], samples["val"]
-    if manifest.fixed_relevances:
-        head = refit_weights(manifest, target, train, val, off)
-    else:
-        head = refit_gains(target, train, off)
-        progress.say("Note: the relevances are still computed from the whole input.")
-    held_out = HeldOut(head.logits(val), val.labels, val.weights)
-    head = head.with_temperature(target.temperature(held_out))
-    held_out = held_out._replace(logits=head.logits(val))
-    target = target_for(target.decided(held_out, recipe), target.classes)
-    for message in target.decision_warnings(held_out):
-        progress.warn(message)
-    return head, target
-
-
-def _revised_concepts(
-    manifest: Manifest, target: Target, head: Head, train: Sample, off: np.ndarray
-) -> tuple[ConceptSpec, ...]:
-    importances = (target.effects(head.relevances(train)) * np.abs(train.activations)).mean(0)
-    return tuple(
-        concept.model_copy(update={"disabled": is_off, "importance": float(f"{importance:.4g}")})
-        for concept, is_off, importance in zip(
-            manifest.concepts, off.tolist(), importances, strict=True
-        )
-    )
 
 
 def _chosen(old: Bundle, names: Sequence[str]) -> tuple[list[str], np.ndarray]:
@@ -209,6 +165,16 @@ def _sample(
         activations = corrected(manifest, activations, concept_labels(manifest, data)[rows])
     weights = None if data.weights is None else data.weights[rows]
     return Sample(activations, outputs[RELEVANCES], data.labels[rows], weights), outputs[LOGITS]
+
+
+def _with_marks(predictor: Predictor, data: Encoded, sample: Sample, off: np.ndarray) -> Sample:
+    """As in `revise`, or the new head could pick up whatever trace of a mark is left."""
+    if not (marks := read_marks(predictor.bundle)):
+        return sample
+    rows = data.sample(PASTED)
+    outputs = _outputs(predictor, with_marks(data.inputs[rows], marks), off, "concepts: pasted")
+    activations = np.concatenate([sample.activations, outputs[ACTIVATIONS]])
+    return Sample(activations, sample.relevances, np.append(sample.labels, data.labels[rows]))
 
 
 def _outputs(predictor: Predictor, inputs: Inputs, off: np.ndarray, title: str = "") -> Outputs:

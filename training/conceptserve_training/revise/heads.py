@@ -9,6 +9,7 @@ import torch
 from scipy.optimize import Bounds, minimize
 
 from conceptserve.bundle.manifest import ACTIVATIONS, BIAS, LOGITS, RELEVANCES, Manifest
+from conceptserve.tables.cells import canonical_label
 from conceptserve_training.exporting.graph_editing import append_steps
 from conceptserve_training.fitting.sparse_head import fit_sparse_head
 from conceptserve_training.targets.target import Target
@@ -50,9 +51,10 @@ class Head:
         return Head(self.weights / temperature, self.bias / temperature)
 
     def append_to(self, model: onnx.ModelProto) -> onnx.ModelProto:
-        constants = {"bias": self.bias, "weights": self.weights}
+        constants, outputs = {"bias": self.bias, "weights": self.weights}, []
         if self.weights.ndim == 2:
             constants |= {"weights": self.weights[None], "columns": self.weights.T}
+            outputs = [f"float{[1, *self.weights.shape]} {RELEVANCES}"]  # there may be new concepts
             steps = f"""
                 {RELEVANCES} = Identity($weights)
                 $sums = MatMul({ACTIVATIONS}, $columns)"""
@@ -63,9 +65,8 @@ class Head:
         steps += f"""
             {BIAS} = Identity($bias)
             {LOGITS} = Add($sums, $bias)"""
-        return append_steps(
-            model, steps, {k: value.astype(np.float32) for k, value in constants.items()}
-        )
+        values = {name: value.astype(np.float32) for name, value in constants.items()}
+        return append_steps(model, steps, values, outputs)
 
 
 def refit_weights(
@@ -78,12 +79,17 @@ def refit_weights(
         on[list(named.concepts)] &= old[:, named.concepts].any(0)
     x, (labels, shares) = torch.from_numpy(train.activations[:, on]), train.label_tensors()
     was_zero, heads = torch.from_numpy(old[:, on] == 0), []
-    for strength in (1e-2, 1e-3, 1e-4) if was_zero.any() else (0,):
+    signed: bool | torch.Tensor = bool((old < 0).any())
+    penalties = [s * was_zero for s in ((1e-2, 1e-3, 1e-4) if was_zero.any() else (0,))]
+    if manifest.provenance.recipe.get("normal") is not None:
+        signed = torch.from_numpy(_defect_signs(manifest)[:, on])
+        penalties = [torch.where(signed == 0, torch.inf, 0)]
+    for penalty in penalties:
         fitted, bias = fit_sparse_head(
             x,
             labels,
-            strength * was_zero,
-            signed=bool((old < 0).any()),
+            penalty,
+            signed=signed,
             target=target,
             weights=shares,
             ridge=1 if manifest.named_concepts else 0.05,
@@ -95,6 +101,16 @@ def refit_weights(
         heads.append(Head(weights * spec.scale, bias.numpy() * spec.scale + spec.mean))
     # A tie goes to the first, which is the sparsest.
     return max(heads, key=lambda h: target.scores(h.logits(val), val.labels)[target.score_key] or 0)
+
+
+def _defect_signs(manifest: Manifest) -> np.ndarray:
+    """A defect's prototype counts only for its own class, and against the normal one."""
+    own = np.array([[one.group == name for one in manifest.concepts] for name in manifest.classes])
+    normal = canonical_label(str(manifest.provenance.recipe["normal"]))
+    names = list(map(canonical_label, manifest.classes))
+    signs = own.astype(np.float32)
+    signs[names.index(normal) if normal in names else ~own.any(1)] = -1  # else it is in the rest
+    return signs
 
 
 def refit_gains(target: Target, train: Sample, off: np.ndarray) -> Head:
