@@ -1,5 +1,6 @@
 """`train --from`: the concepts that survive keep their names and ids, and stay disabled."""
 
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -8,13 +9,17 @@ import pytest
 from PIL import Image
 
 from conceptserve import InvalidInputError, load
-from conceptserve.bundle.manifest import ACTIVATIONS, LOGITS, PATCH_SIMILARITIES
+from conceptserve.bundle.manifest import ACTIVATIONS, LOGITS, PATCH_SIMILARITIES, ConceptSpec
 from conceptserve.bundle.reading import open_bundle
+from conceptserve.cli.demo import demo_directory
 from conceptserve.predictor import Predictor
 from conceptserve_training import export, train
+from conceptserve_training.exporting.stored_marks import read_marks, with_marks
 from conceptserve_training.families.linear import Linear
 from conceptserve_training.revise.inherited_settings import inherited_settings
+from conceptserve_training.revise.matching import match_concepts
 from conceptserve_training.revise.renaming import rename
+from conceptserve_training.revise.unlearning import revise
 from json_reports import run
 from test_new_settings import Changed
 
@@ -166,7 +171,7 @@ def marked_pictures(root, labels, seed):
     return root
 
 
-def test_prototypes_are_recognised_by_their_responses(where, tmp_path):
+def test_prototypes_are_recognised_by_their_responses(where, tmp_path, capsys):
     data = marked_pictures(tmp_path / "first", ["green", "red"], 0)
     settings = {"joint_epochs": 8, "prototypes_per_class": 1, "augmentation": "none"}
     first = train("protopnet", data, settings=settings, **where)
@@ -183,7 +188,7 @@ def test_prototypes_are_recognised_by_their_responses(where, tmp_path):
     assert np.array_equal(ours[PATCH_SIMILARITIES][:, [2, 1]], theirs[PATCH_SIMILARITIES])
     # An empty place hides no patch when another concept is disabled.
     revised = run("disable", new, data, "lime #1")["bundle"]
-    assert outputs(new.with_name("5"), inputs)[ACTIVATIONS][:, 1].max() == pytest.approx(
+    assert outputs(Path(revised), inputs)[ACTIVATIONS][:, 1].max() == pytest.approx(
         ours[ACTIVATIONS][:, 1].max()
     )
     assert run("audit", revised, data, "--effort", 0.05, "--out", tmp_path / "card.html")
@@ -192,6 +197,41 @@ def test_prototypes_are_recognised_by_their_responses(where, tmp_path):
     checkpoint = where["checkpoints"] / "first-1.safetensors"
     again = export(checkpoint, from_bundle=old, out=where["out"])
     assert (names(again), disabled(again)) == (["green #1", "ruby"], {"green #1"})
+    assert "Every prototype of 'green' is disabled" in capsys.readouterr().err
+
+
+def test_twins_of_a_disabled_concept_are_disabled_unless_an_enabled_one_is_alike():
+    def bundle(*states):
+        manifest = open_bundle(demo_directory() / "fashion").manifest
+        own = [ConceptSpec(name=str(i), disabled=state) for i, state in enumerate(states)]
+        return mock.Mock(manifest=manifest.model_copy(update={"concepts": own}))
+
+    scores = np.array([[0.99, 0.9, 0.95, 0.95, 0], [0, 0, 0.9, 0.85, 0]])
+    with mock.patch("conceptserve_training.revise.matching.likeness", return_value=scores):
+        found = match_concepts(bundle(True, False), bundle(*[False] * 5), None, None)
+    assert found == ({0: 0, 2: 1}, {0, 1})
+
+
+def test_a_mark_is_still_ignored(where, tmp_path):
+    def tagged(root, seed):
+        for file in marked_pictures(root, ["green", "red"], seed).glob("red/*"):
+            pixels = np.array(Image.open(file))
+            pixels[:8, :8] = np.kron([[255, 90], [90, 255]], np.ones((4, 4)))[..., None]
+            Image.fromarray(pixels).save(file)
+        return root
+
+    data, later = tagged(tmp_path / "first", 0), tagged(tmp_path / "later", 1)
+    settings = {"joint_epochs": 8, "prototypes_per_class": 2, "augmentation": "none"}
+    first = train("protopnet", data, settings=settings, **where)
+    old = revise(first, data, regions=[f"{data}/red/0.png:0,0,8,8"]).bundle
+    new = train("protopnet", later, from_bundle=old, **where)
+    assert new == first.with_name("3")
+    (before,), (after,) = (read_marks(open_bundle(one)) for one in (old, new))
+    assert np.array_equal(before.mask, after.mask)
+    green = np.stack([np.array(Image.open(file)) for file in sorted(later.glob("green/*"))[:16]])
+    with_tag = with_marks(green, [after])
+    misled = [outputs(one, with_tag)[LOGITS].argmax(1).sum() for one in (new, as_trained(where, 2))]
+    assert misled[0] <= 1 < misled[1]
 
 
 def test_unlike_learned_concepts_get_new_ids_and_names(where, tmp_path):
@@ -234,7 +274,7 @@ def test_settings_are_inherited_unless_they_are_given(where):
     old = open_bundle(train("linear", customers(), **options, **where))
     found = inherited_settings(old, Linear, {"seed": 4, "costs": (5, 1), "without": ""})
     assert (found["seed"], found["sparsity"], found["positive"]) == (4, 0.01, "yes")
-    assert not {"threshold", "group_copies", "without"} & found.keys()
+    assert not {"threshold", "group_copies", "without", "val_fraction"} & found.keys()
     assert inherited_settings(old, Changed, {})["flavour"] == "old"
     with pytest.raises(InvalidInputError, match="is a linear; expected a gam"):
         train("gam", customers(), from_bundle=old.path, **where)

@@ -15,6 +15,8 @@ PASTED = 160  # training pictures that get a copy with the mark
 
 def read_marks(bundle: Bundle, shape: tuple[int, ...] | None = None) -> list[Mark]:
     """At the size of the bundle's input, or of another model's input `shape`."""
+    if not bundle.manifest.marks:  # as in every model of tables, whose input has no size
+        return []
     height, width, channels = shape or bundle.manifest.input.shape
     marks = []
     for spec in bundle.manifest.marks:

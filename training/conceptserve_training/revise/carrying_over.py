@@ -18,11 +18,13 @@ from conceptserve_training import progress
 from conceptserve_training.data.dataset import Dataset
 from conceptserve_training.data.layouts.frame import DataFrame
 from conceptserve_training.exporting.publishing import publish
+from conceptserve_training.exporting.stored_marks import read_marks
 from conceptserve_training.revise.disabling import disable
 from conceptserve_training.revise.kept_names import Names, kept_names
 from conceptserve_training.revise.matching import Matches, match_concepts
 from conceptserve_training.revise.rearranging import rearrange
 from conceptserve_training.revise.revisions import draft_copy
+from conceptserve_training.revise.unlearning import revise
 from conceptserve_training.targets.registry import target_for
 
 _PHRASE_FIT = "val_phrase_fit/"
@@ -39,6 +41,8 @@ def carry_over(
     """`export` writes the new model, as trained, under a model's folder. It learned from `data`."""
     with tempfile.TemporaryDirectory(prefix="conceptserve-") as private:
         new = open_bundle(export(staging := Path(private, folder.name)))
+        source = cast(Path, data)  # it is only passed to `read_source`, which takes any of these
+        new = _ignoring_marks(old, new, source, hints)
         target = target_for(new.manifest.target, new.manifest.classes)
         matches = match_concepts(old, new, dataset.splits["train"], target)
         places = _places(old.manifest, new.manifest, matches)
@@ -50,8 +54,8 @@ def carry_over(
                 manifest = manifest.model_copy(update={"top_terms": top_terms})
             new = open_bundle(publish(draft, manifest))
         changes = manifest.provenance.changes
-        if off := [names.concepts[index].name for index in sorted(matches.off)]:
-            source = cast(Path, data)  # it only passes this to `read_source`, which takes any
+        unwanted = [names.concepts[index] for index in sorted(matches.off)]
+        if off := [concept.name for concept in unwanted if not concept.disabled]:
             new = open_bundle(disable(new.path, source, off, None, hints).bundle)
             changes += (f"switched off {', '.join(map(repr, off))} and fitted the head again",)
         provenance = new.manifest.provenance.model_copy(update={"changes": changes})
@@ -59,6 +63,20 @@ def carry_over(
             path = publish(draft, new.manifest.model_copy(update={"provenance": provenance}))
     _report(old, names.concepts, matches, places)
     return path
+
+
+def _ignoring_marks(old: Bundle, new: Bundle, data: Path, hints: Hints) -> Bundle:
+    """Before the concepts are matched, since this changes some of them."""
+    marks = read_marks(old, new.manifest.input.shape)
+    if lost := len(old.manifest.marks) - len(marks):
+        progress.warn(
+            f"Version {old.version} ignores {lost} of its marks without keeping a picture of them, "
+            "so the new version may use them. Mark them again with `conceptserve revise`."
+        )
+    if not marks:
+        return new
+    progress.say(f"Taking out the marks that version {old.version} ignores.")
+    return open_bundle(revise(new.path, data, hints=hints, marks=marks).bundle)
 
 
 def _can_move(manifest: Manifest) -> bool:
@@ -91,6 +109,8 @@ def _revised(old: Bundle, new: Manifest, names: Names, places: Sequence[int]) ->
     ]
     source = f"{old.name!r} version {old.version}"
     changes = [f"took over the concepts that survived from {source}"]
+    if new.marks:
+        changes.append(f"ignored the marks of version {old.version}, and fitted the head again")
     if names.renamed:  # in the words of `rename`, from which the next retraining reads them
         pairs = ", ".join(f"{before!r} to {after!r}" for before, after in names.renamed.items())
         changes.append(f"renamed {pairs} as in version {old.version}")
@@ -124,7 +144,9 @@ def _report(
         "survived": [one.name for i, one in enumerate(concepts) if i in matches.old_ids],
         "new": [one.name for i, one in enumerate(concepts) if i not in matches.old_ids],
         "gone": [one.name for one in gone],
-        "disabled": [concepts[index].name for index in sorted(matches.off)],
+        "disabled": [
+            one.name for i, one in enumerate(concepts) if i in matches.off or one.disabled
+        ],
     }
     progress.say(f"The concepts, compared with {old.name} version {old.version}:")
     for title, names in lines.items():
@@ -135,7 +157,14 @@ def _report(
             f"{moved} of the concepts that survived have another id, since a "
             f"{old.manifest.family}'s ids follow its own order. Refer to them by name."
         )
-    if lost := [concept.name for concept in gone if concept.disabled]:
+    able = {one.group for i, one in enumerate(concepts) if not (i in matches.off or one.disabled)}
+    if old.manifest.patch_grid and (bare := sorted({one.group for one in concepts} - able)):
+        progress.warn(
+            f"Every prototype of {listed(bare)} is disabled, so nothing speaks for that class. If "
+            "only a mark was meant, leave out --from and take it out with `conceptserve revise`."
+        )
+    # One that `revise` took out responds to nothing, and its mark stands for it.
+    if lost := [one.name for one in gone if one.disabled and len(set(one.seen or (0, 1))) > 1]:
         progress.warn(
             f"No new concept matches {listed(lost)}, which had been disabled. If the new data "
             "still has what they responded to, run `conceptserve audit` to see whether it is used."
