@@ -16,12 +16,13 @@ from torch import Tensor, nn
 from conceptserve.bundle.manifest import TableSpec
 from conceptserve.inputs.rows import NO_CATEGORY
 from conceptserve_training.family import Evidence, Family
+from conceptserve_training.inputs.registry import input_kind
 from conceptserve_training.networks.distances import squared_distances
 from conceptserve_training.networks.scaling import TableScaling
 
 _AXES = 64
 # Each axis also excuses a foreign picture's distance along it, so only the best estimated are used.
-_IMAGES_PER_AXIS = 100
+_PHOTOS_PER_AXIS = 100
 _FLOOR = 0.01  # of the mean variance, since one-hot columns leave directions with no variance
 
 
@@ -37,6 +38,7 @@ class Novelty(nn.Module):
         super().__init__()
         spec = model.task.spec
         self.table = _TableBlanks(spec) if isinstance(spec, TableSpec) else None
+        self._is_for_photos = input_kind(spec).is_large
         for name in ("axes", "damping", "scale", "centre", "means", "precisions"):
             self.register_buffer(name, torch.empty(0))
 
@@ -68,7 +70,7 @@ class Novelty(nn.Module):
         classes, members = labels.unique(return_inverse=True)
         means = torch.stack([features[labels == label].mean(0) for label in classes])
         scatter = (features - means[members]).double().cpu().numpy() / len(features) ** 0.5
-        each = 4 if self.table else _IMAGES_PER_AXIS
+        each = _PHOTOS_PER_AXIS if self._is_for_photos else 4
         count = min(_AXES, features.shape[1], max(len(features) // each, 1))
         _, deviations, axes = randomized_svd(scatter, count, random_state=0)
         total, width = (scatter**2).sum(), features.shape[1]

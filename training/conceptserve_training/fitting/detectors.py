@@ -23,7 +23,8 @@ def fit_detectors(patches: Tensor, labels: Tensor, weights: Tensor, kinds: int) 
     detectors = patches.new_zeros(kinds, patches.shape[2], requires_grad=True)
     bias = patches.new_zeros(kinds, requires_grad=True)
     is_own = labels[:, None] == torch.arange(kinds, device=labels.device)
-    optimizer = torch.optim.Adam([{"params": [detectors]}, {"params": [bias], "lr": 0.1}], _RATE)
+    optimizer = torch.optim.Adam([detectors], _RATE)
+    optimizer.add_param_group({"params": [bias], "lr": 5 * _RATE})
     for step in range(_STEPS):
         scores = _SCALE * patches @ detectors.T
         best, seeds = scores.amax(1), scores[:, :_SEEDS].mean(1)

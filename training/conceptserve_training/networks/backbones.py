@@ -5,7 +5,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import timm
 import torch
@@ -277,14 +277,13 @@ class TimmBackbone(Backbone):
         return tokens
 
     def _features(self, x: Tensor) -> Tensor:
-        features: Tensor
         if self._stage is None:
             features = self.net.forward_features(x)
         else:
             (features,) = self.net.forward_intermediates(
                 x, indices=[self._stage], stop_early=True, intermediates_only=True
             )
-        return features
+        return cast(Tensor, features)
 
     def _tokens(self, x: Tensor) -> Tensor:
         features = self._features(x)
@@ -334,7 +333,7 @@ class TimmBackbone(Backbone):
     def _layout(self, spec: ImageSpec) -> tuple[bool, tuple[int, int]]:
         """Whether the features come channels first, and their grid."""
         try:
-            shape = self._features(self._blank(spec)).shape
+            shape = list(self._features(self._blank(spec)).shape)
         except (AssertionError, RuntimeError) as error:
             raise InvalidInputError(
                 f"image_size: {self._name} can't take {spec.width} × {spec.height} pixels ({error})"

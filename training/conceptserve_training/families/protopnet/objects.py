@@ -41,7 +41,7 @@ _NEIGHBOURS = 6  # a prototype is pruned unless half of its nearest images are o
 _INITIAL_IMAGES = 2000  # enough to estimate a covariance
 _PART_WEIGHT = 1.0
 _PART_WINDOW = 0.3  # of the grid's side
-_CANDIDATES, _KEPT = 1.5, 0.5  # of `prototypes_per_class`
+_CANDIDATES, _KEPT = 3, 0.5  # of `prototypes_per_class`
 _SALIENT = 0.1
 
 
