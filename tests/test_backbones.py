@@ -12,6 +12,7 @@ from conceptserve.bundle.manifest import ImageSpec
 from conceptserve_training.families.protopnet import ProtoPNetRecipe
 from conceptserve_training.networks.backbones import BackboneRecipe
 from conceptserve_training.networks.tiling import Tiling
+from conceptserve_training.networks.trunks import PooledBackbone, TrunkRecipe
 
 
 def images(width, height):
@@ -156,3 +157,14 @@ def test_weights_that_do_not_fit_are_refused(tmp_path):
             loaded(images(64, 64), backbone="resnet10t", backbone_weights=str(tmp_path / file))
     with pytest.raises(InvalidInputError, match="--backbone resnet50 --set backbone_weights="):
         loaded(images(64, 64), backbone=str(tmp_path / "other.pt"))
+
+
+def test_middle_features_are_means_around_the_centre_of_two_lower_blocks():
+    spec = images(80, 48)
+    trunk = PooledBackbone(spec, TrunkRecipe(backbone="test_vit", middle_features=True))
+    net, x = trunk.backbone.net, trunk.backbone.scaling(image := noise(spec))
+    last, lower = net.forward_intermediates(x, indices=[1, 3], norm=True, output_fmt="NLC")
+    weights = trunk.backbone.centre_weights
+    assert divmod(int(weights.argmax()), 5) == (1, 2)
+    expected = [last[:, 0], last[:, 1:].mean(1), *(weights[0] @ own for own in lower)]
+    torch.testing.assert_close(trunk.frozen(image), torch.cat(expected, dim=1))

@@ -17,7 +17,7 @@ from conceptserve_training.inputs.feed import Feed
 from conceptserve_training.loop.baseline import baseline_metrics
 from conceptserve_training.loop.preparation import prepare
 from conceptserve_training.loop.trainer import fit
-from conceptserve_training.networks.backbones import TimmBackbone
+from conceptserve_training.networks.timm_backbone import TimmBackbone
 from conceptserve_training.revise.disabling import disable
 
 WIDTH, HEIGHT, SPOT = 256, 96, 12

@@ -23,7 +23,7 @@ from conceptserve.bundle.reading import open_bundle
 from conceptserve.server.spawning import FREE_PORTS
 from conceptserve_training import export, train
 from conceptserve_training.audit.torch_graph import TorchGraph
-from conceptserve_training.networks.backbones import TimmBackbone
+from conceptserve_training.networks.timm_backbone import TimmBackbone
 from conftest import IMAGE_MODELS, TABLE_MODELS
 from servers import eventually, metric, serve_command
 from shared_work import run_once, shared_folder

@@ -61,7 +61,7 @@ def test_a_converted_model_agrees_and_adds_up(models, converted, digit_files, mo
 
 
 def test_a_transformer_is_converted_and_can_still_be_revised(digit_folders, where, monkeypatch):
-    from conceptserve_training.networks.backbones import TimmBackbone
+    from conceptserve_training.networks.timm_backbone import TimmBackbone
 
     monkeypatch.setattr(TimmBackbone, "load_pretrained", lambda self: None)
     settings = {"backbone": "test_vit", "image_size": 64, "prototypes_per_class": 2}

@@ -25,7 +25,7 @@ from conceptserve_training.inputs import toy_data
 from conceptserve_training.inputs.feed import Feed
 from conceptserve_training.loop import devices, resuming
 from conceptserve_training.loop.trainer import fit
-from conceptserve_training.networks.backbones import TimmBackbone
+from conceptserve_training.networks.timm_backbone import TimmBackbone
 from every_family import RUNS, prepared
 from in_process import Plain, fitted
 from shared_work import run_once, shared_folder

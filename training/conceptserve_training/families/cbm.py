@@ -16,7 +16,7 @@ paper's, the labels are squashed to between 0 and 1, and are fitted by cross-ent
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from pydantic import ValidationInfo, field_validator, model_validator
@@ -41,6 +41,8 @@ _SCORE_FOR_SPARSITY = 0.01  # what a sparser head may lose on validation data
 
 
 class CbmRecipe(ConceptRecipe):
+    for_new_runs: ClassVar[Mapping[str, object]] = {"middle_features": True}
+
     phrases: tuple[str, ...] = optional(())  # the lines of --concept-names
     labeller: str | None = optional(None, min_length=1)
     min_fit: float = optional(0.5, ge=-1, le=1)
@@ -51,7 +53,10 @@ class CbmRecipe(ConceptRecipe):
     @classmethod
     def _phrases_default_to_sequential(cls, settings: Any) -> Any:
         has_phrases = isinstance(settings, Mapping) and settings.get("phrases")
-        return {"mode": "sequential", **settings} if has_phrases else settings
+        if not has_phrases:
+            return settings
+        # The labeller judges the whole picture, so detail at its centre says little of its scores.
+        return {"mode": "sequential", **settings, "middle_features": False}
 
     @field_validator("mode")
     @classmethod

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from conceptserve.errors import DeviceError, InvalidInputError, quoted
 from conceptserve.runtime.devices import TrainingDevice
 from conceptserve_training.family import Family
-from conceptserve_training.networks.backbones import Backbone
+from conceptserve_training.networks.backbone import Backbone
 
 
 def choose_device(choice: TrainingDevice) -> torch.device:

@@ -8,13 +8,14 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from conceptserve.bundle.manifest import ImageSpec, TableSpec
+from conceptserve.bundle.manifest import ImageSpec, TableSpec, optional
 from conceptserve_training.networks.backbones import BackboneRecipe
 from conceptserve_training.networks.scaling import PixelScaling, TableScaling
 
 
 class TrunkRecipe(BackboneRecipe):
     crop: float = Field(default=1.0, ge=0.25, le=1)
+    middle_features: bool = optional(False)
 
 
 class Trunk(nn.Module):
@@ -76,9 +77,11 @@ class PooledBackbone(Trunk):
 
     def __init__(self, spec: ImageSpec, recipe: BackboneRecipe, crop: float = 1) -> None:
         centre = CentreCrop(spec, crop)
-        backbone = recipe.new_backbone(spec, centre.spec)
+        middle = isinstance(recipe, TrunkRecipe) and recipe.middle_features
+        backbone = recipe.new_backbone(spec, centre.spec, middle)
+        width = (2 + backbone.middle_tokens) * backbone.width
         steps = 1500 if not backbone.trainable else 250 if backbone.pretrained else 6000
-        super().__init__(centre, Standardise(2 * backbone.width), 2 * backbone.width, steps)
+        super().__init__(centre, Standardise(width), width, steps)
         self.backbone = backbone
         self.frozen_is_costly, self.pretrained = backbone.frozen_is_costly, backbone.pretrained
         self.pools_once = not backbone.trainable  # as a part of `frozen`

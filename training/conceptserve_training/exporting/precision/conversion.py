@@ -23,7 +23,7 @@ from conceptserve.runtime.sessions import session_options
 from conceptserve_training.exporting.onnx_export import opset_for, to_onnx
 from conceptserve_training.exporting.precision.int8 import to_int8
 from conceptserve_training.family import Family
-from conceptserve_training.networks.backbones import Backbone
+from conceptserve_training.networks.backbone import Backbone
 
 _DOMAIN = "conceptserve"
 
@@ -128,6 +128,7 @@ class _ConvertedBackbone(Backbone):
         super().__init__()
         self.whole, self.trainable = whole, []
         self.grid, self.width, self.pretrained = backbone.grid, backbone.width, backbone.pretrained
+        self.middle_tokens = backbone.middle_tokens
 
     def frozen(self, image: Tensor) -> Tensor:
         tokens: Tensor = self.whole(image)

@@ -29,13 +29,13 @@ from conceptserve_training.families.protopnet.recipe import ProtoPNetRecipe
 from conceptserve_training.family import Evidence, Stage, Task
 from conceptserve_training.fitting.discriminant import discriminant_map
 from conceptserve_training.inputs.feed import Batch, Feed
-from conceptserve_training.networks.backbones import SmallCnn
 from conceptserve_training.networks.patch_pooling import (
     PartFeatures,
     foreground_mean,
     sharpness,
     window_mean,
 )
+from conceptserve_training.networks.small_cnn import SmallCnn
 
 _NEIGHBOURS = 6  # a prototype is pruned unless half of its nearest images are of its own class
 _INITIAL_IMAGES = 2000  # enough to estimate a covariance
