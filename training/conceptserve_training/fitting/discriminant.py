@@ -9,11 +9,15 @@ import torch
 from torch import Tensor
 
 _SHRINKAGE = 0.1  # of the scatter towards a sphere
-_CLASS_GAIN = 2.0  # of the directions that tell classes apart, over the others
 
 
-def discriminant_map(patches: Tensor, labels: Tensor, depth: int) -> tuple[Tensor, Tensor]:
-    """From images × patches × width, returns a centre (width) and a map (depth × width)."""
+def discriminant_map(
+    patches: Tensor, labels: Tensor, depth: int, class_gain: float
+) -> tuple[Tensor, Tensor]:
+    """From images × patches × width, returns a centre (width) and a map (depth × width).
+
+    The directions that tell classes apart count `class_gain` times as much as the others.
+    """
     width = patches.shape[2]
     images = patches.mean(1)
     classes, members = labels.unique(return_inverse=True)
@@ -30,7 +34,7 @@ def discriminant_map(patches: Tensor, labels: Tensor, depth: int) -> tuple[Tenso
     spread = 10 * _covariance(means) + _covariance(patches)
     _, directions = torch.linalg.eigh(whitening.T @ spread @ whitening)
     projection = (whitening @ directions[:, -depth:]).T.flip(0)
-    projection[: len(classes) - 1] *= _CLASS_GAIN
+    projection[: len(classes) - 1] *= class_gain
     return means.mean(0), (projection / projection.norm(dim=1).mean()).float()
 
 

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Literal, cast
+from typing import Literal
 
 import timm
 import torch
@@ -124,6 +124,7 @@ class TimmBackbone(Backbone):
         return tokens
 
     def _features(self, x: Tensor) -> Tensor:
+        features: Tensor
         if self.middle_tokens:
             blocks, leading = len(self.net.blocks), self.net.num_prefix_tokens
             last, middle = self.net.forward_intermediates(
@@ -137,7 +138,7 @@ class TimmBackbone(Backbone):
             (features,) = self.net.forward_intermediates(
                 x, indices=[self._stage], stop_early=True, intermediates_only=True
             )
-        return cast(Tensor, features)
+        return features
 
     def _tokens(self, x: Tensor) -> Tensor:
         features = self._features(x)
@@ -153,7 +154,7 @@ class TimmBackbone(Backbone):
         return Tiling(self._grid_of(spec, patch), max(tile_size // patch, 2), patch)
 
     def _end_at(self, layer: FeatureLayer, is_plain_transformer: bool) -> None:
-        stages = getattr(self.net, "feature_info", ())
+        stages = list(getattr(self.net, "feature_info", ()))
         if not (is_plain_transformer or (stages and hasattr(self.net, "forward_intermediates"))):
             raise InvalidInputError(
                 f"feature_layer: {self._name} gives only its last features; use another backbone"

@@ -39,10 +39,8 @@ from conceptserve_training.networks.small_cnn import SmallCnn
 
 _NEIGHBOURS = 6  # a prototype is pruned unless half of its nearest images are of its own class
 _INITIAL_IMAGES = 2000  # enough to estimate a covariance
-_PART_WEIGHT = 1.0
 _PART_WINDOW = 0.3  # of the grid's side
-_CANDIDATES, _KEPT = 3, 0.5  # of `prototypes_per_class`
-_SALIENT = 0.1
+_CANDIDATES, _KEPT = 3, 0.5  # with parts, as multiples of `prototypes_per_class`
 
 
 class ProtoPNet(PrototypeNetwork):
@@ -67,7 +65,7 @@ class ProtoPNet(PrototypeNetwork):
         self.parts: PartFeatures | None = None
         if recipe.parts and self.pools and self.cosine:
             self.parts, self.patch_window = PartFeatures(width), int(_PART_WINDOW * side) | 1
-            each, depth = math.ceil(_CANDIDATES * each), depth + self.parts.depth
+            each, depth = _CANDIDATES * each, depth + self.parts.depth
         self._start(torch.arange(len(self.task.classes)).repeat_interleave(each), depth)
 
     def embed(self, patches: Tensor, summary: Tensor) -> Tensor:
@@ -123,10 +121,12 @@ class ProtoPNet(PrototypeNetwork):
             f"backbone.{part}": recipe.backbone_rate if pretrained else rate
             for part in self.backbone.trainable
         }
+        # Descent would blur the parts, since the losses reward any patch of the right class.
+        warm_steps = 130 if pretrained and not self.parts else 0
         joint_steps = 0 if not body else 60 if pretrained else 12_000
         return [
             Stage(name="initialise", hook=self.initialise),
-            descent("warm", recipe.warm_epochs, 130 if pretrained else 0, top),
+            descent("warm", recipe.warm_epochs, warm_steps, top),
             descent("joint", recipe.joint_epochs, joint_steps, top | body),
             Stage(name="push", hook=self.push),
             Stage(name="prune", hook=self.prune if recipe.prune else None),
@@ -150,7 +150,9 @@ class ProtoPNet(PrototypeNetwork):
         patches, cells = map(torch.cat, zip(*salient, strict=True))
         labels = labels[chosen].repeat(feed.views)
 
-        self.centre, projection = discriminant_map(patches, labels, self.add_on.out_features)
+        self.centre, projection = discriminant_map(
+            patches, labels, self.add_on.out_features, class_gain=3 if self.parts else 2
+        )
         z = (patches - self.centre) @ projection.T
         gain = 1 if self.cosine else 0.5 / z.std()  # within the sigmoid's linear range
         self.add_on.weight.copy_(gain * projection)
@@ -213,7 +215,7 @@ class ProtoPNet(PrototypeNetwork):
         if not self.cosine:
             return z.sigmoid()
         if self.parts:
-            z = torch.cat([F.normalize(z, dim=2), _PART_WEIGHT * self.parts(cells)], dim=2)
+            z = torch.cat([F.normalize(z, dim=2), self.parts(cells)], dim=2)
         return F.normalize(z, dim=2)
 
     def _salient(self, x: Tensor, marked: Tensor) -> tuple[Tensor, Tensor]:
@@ -225,5 +227,5 @@ class ProtoPNet(PrototypeNetwork):
         patches = self._pooled(cells, cells, summary)
         likeness = (cells if self.parts else patches) @ summary[:, :, None]
         likeness += (likeness.max() - likeness.min()) * marked[..., None]
-        top = likeness.topk(math.ceil(patches.shape[1] * _SALIENT), dim=1).indices
+        top = likeness.topk(math.ceil(patches.shape[1] / 10), dim=1).indices
         return patches.take_along_dim(top, dim=1), cells.take_along_dim(top, dim=1)
