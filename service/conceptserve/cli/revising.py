@@ -220,3 +220,5 @@ def _report_revision(result: "Revision") -> None:
                 typer.echo(f"    {title:<38} {total:>8} {shares}")
     if result.target.positive:
         typer.echo(f"  The threshold is now {result.target.thresholds[0]:g}.")
+    for warning in result.warnings:
+        typer.echo(f"Warning: {warning}", err=True)

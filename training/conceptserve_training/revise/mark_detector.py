@@ -85,7 +85,8 @@ def fit_detector(read: Read, plain: Pictures, pasted: Pasted, grid: PatchGrid) -
 
 def shrunk(spread: np.ndarray, share: float) -> np.ndarray:
     """A covariance, with a share of its mean variance added in every direction."""
-    return spread + np.eye(len(spread)) * max(share * float(spread.diagonal().mean()), 1e-12)
+    added = max(share * float(spread.diagonal().mean()), 1e-12)
+    return np.asarray(spread + added * np.eye(len(spread)))
 
 
 def _rough(pictures: Iterator[np.ndarray], covers: Sequence[np.ndarray]) -> tuple[Detector, float]:

@@ -1,6 +1,7 @@
 """What a revision changed on held-out pictures, with and without the mark."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import astuple, dataclass
 
 import numpy as np
 
@@ -65,4 +66,30 @@ def require_less_leaning(effects: Effects) -> None:
             f"the revised model would lean on the mark more: pasting it misleads {misled.after} of "
             f"{misled.pictures} validation pictures, against {misled.before} now. Nothing was "
             "written. Give a tight box around all of the mark with --region"
+        )
+
+
+def warnings_about(held_out: Iterable[Effects]) -> Iterator[str]:
+    splits = [vars(effects) for effects in held_out]
+
+    def pooled(name: str) -> Count:
+        return Count(*np.sum([astuple(split[name]) for split in splits], axis=0).tolist())
+
+    misled = pooled("misled_when_pasted")
+    if misled.after > max(2, misled.pictures / 10):
+        yield (
+            f"The mark still misleads {misled.after} of {misled.pictures} pictures. Mark another "
+            "copy of it with --region, or take it off the pictures and train again."
+        )
+    marked, plain = pooled("right_with_mark"), pooled("right_without_mark")
+    if marked.before - marked.after > max(2, marked.pictures / 3):
+        yield (
+            f"Of {marked.pictures} pictures with the mark, {marked.after} are now right, from "
+            f"{marked.before}. The model had learned little else about them. Training again on "
+            "pictures without the mark may do better."
+        )
+    if plain.before - plain.after > max(2, plain.pictures / 20):
+        yield (
+            f"Of {plain.pictures} pictures without the mark, {plain.after} are now right, from "
+            f"{plain.before}. Check that the mark holds nothing that the model needs."
         )

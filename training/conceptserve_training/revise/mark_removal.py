@@ -1,6 +1,8 @@
 """The steps that take marks out of a prototype model's graph, in the order that they are called."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -37,7 +39,7 @@ _FEWEST_PASTED = 40
 class Changes(NamedTuple):
     concepts: tuple[ConceptSpec, ...]  # the new ones come last
     retired: list[int]
-    replaced: list[int]  # for each new concept, the retired one whose place it takes
+    like: list[int]  # for each new concept, an old one of its class
     sources: dict[int, editing.Patch]  # by id
     matches: editing.Matches
 
@@ -74,31 +76,10 @@ class Removal:
 
     def paste(self, marks: Sequence[Mark]) -> None:
         """Also notes the old version's answers, before anything changes."""
-        each = max(PASTED // len(marks), _FEWEST_PASTED)
-        self._pasted = {
-            name: [
-                Pasted(
-                    self._backbone, plain, mark, each, f"pasted: {name}", _MOVED * (name == "train")
-                )
-                for mark in marks
-            ]
-            for name, plain in self._plain.items()
-        }
-        earlier = read_marks(self._old)  # the new head must ignore those too
-        self._earlier = [
-            Pasted(
-                self._backbone,
-                self.train,
-                mark,
-                max(PASTED // len(earlier), _FEWEST_PASTED),
-                "pasted: earlier marks",
-            )
-            for mark in earlier
-        ]
-        rest, target = (
-            self.graph.rest([LOGITS]),
-            target_for(self._manifest.target, self._manifest.classes),
-        )
+        self._pasted = {name: self._copies(name, marks) for name in self._plain}
+        self._earlier = self._copies("train", read_marks(self._old))  # for the head to ignore too
+        target = target_for(self._manifest.target, self._manifest.classes)
+        rest = self.graph.rest([LOGITS])
         self._answers = {
             pictures: target.reply(pictures.output(rest, LOGITS))[0]
             for name in self._plain.keys() - {"train"}
@@ -124,45 +105,43 @@ class Removal:
         on = [index for index, concept in enumerate(concepts) if not concept.disabled]
         sources = {columns[i]: self._sources[columns[i]] for i in on if columns[i] in self._sources}
         marked = self._marked_cells(self._numbers)
-        touched, moved = (
-            editing.touching(marked, self._grid),
-            editing.copy_again(graph, self.train, sources),
-        )
+        moved = editing.copy_again(graph, self.train, sources)
+        lies_on_mark = partial(editing.lies_on_mark, self._matches, marked, self._grid)
         retired = [
-            index
-            for index in on
-            if index in named
-            or columns[index] in moved
-            or editing.lies_on_mark(
-                sources.get(columns[index]), self._matches, index, marked, touched
-            )
+            i
+            for i in on
+            if i in named or columns[i] in moved or lies_on_mark(i, sources.get(columns[i]))
         ]
-        owners = {columns[i]: self._manifest.classes.index(concepts[i].group) for i in on}
-        freed = {columns[index]: owners.pop(columns[index]) for index in retired}
-        allowed = ~editing.touching(self._marked_cells(range(1, self._numbers[-1] + 1)), self._grid)
-        chosen = editing.replace(graph, self.train, self._pasted["train"], freed, owners, allowed)
-        replaced = [index for index in retired if columns[index] in chosen]
-        if not (owners or replaced):
+        classes, numbers = self._manifest.classes, range(1, self._numbers[-1] + 1)
+        kept = {columns[i]: classes.index(concepts[i].group) for i in on if i not in retired}
+        lost = {classes.index(concepts[i].group): i for i in (*named, *retired)}
+        allowed = ~editing.touching(self._marked_cells(numbers), self._grid)
+        sets = [self.train, *self._pasted["train"]]
+        chosen = editing.choose_patches(graph, sets, self._wanted(lost, kept), kept, allowed)
+        if not (kept or chosen):
             raise InvalidInputError(
                 "every prototype lies on the mark, and no other patch tells the classes apart; "
                 "expected a mark that leaves the subject in view. Give a tighter one with --region"
             )
-        detectors = [detector_outputs(number)[1] for number in self._numbers]
-        finish_maps(graph, self._manifest, self._grid, detectors, retired, replaced)
+        if like := [lost[self.train.labels[patch.picture]] for patch in chosen]:
+            added = editing.embeddings(graph, self.train, chosen)
+            graph.add_prototypes(added, [columns[index] for index in like])
+        detectors = [detector_outputs(number)[1] for number in numbers]
+        finish_maps(graph, self._manifest, self._grid, detectors, retired, len(like))
 
         by_id = {i: sources[columns[i]] for i in on if columns[i] in sources and i not in retired}
-        by_id |= {new: chosen[columns[i]] for new, i in enumerate(replaced, len(concepts))}
-        revised = with_successors(concepts, replaced)
+        by_id |= dict(enumerate(chosen, len(concepts)))
+        revised = with_successors(concepts, like)
         for index in retired:
             revised[index] = revised[index].model_copy(update={"disabled": True})
         return Changes(
-            tuple(revised), retired, replaced, by_id, editing.best_matches(graph, self.train)
+            tuple(revised), retired, like, by_id, editing.best_matches(graph, self.train)
         )
 
     def samples(self, changes: Changes) -> tuple[dict[Split, Sample], Sample]:
         """Each split as it is, and the training pictures together with their pasted copies."""
         rest = self.graph.rest([ACTIVATIONS])
-        like = self._relevances[..., [*range(len(self._manifest.concepts)), *changes.replaced]]
+        like = self._relevances[..., [*range(len(self._manifest.concepts)), *changes.like]]
         samples = {
             name: Sample(pictures.output(rest, ACTIVATIONS), like, pictures.labels)
             for name, pictures in self._plain.items()
@@ -209,6 +188,17 @@ class Removal:
 
     def activations(self, images: np.ndarray) -> np.ndarray:
         return self.graph.rest([ACTIVATIONS]).run(self._backbone.run(images))[ACTIVATIONS]
+
+    def _copies(self, split: Split, marks: Sequence[Mark]) -> list[Pasted]:
+        each, moved = max(PASTED // (len(marks) or 1), _FEWEST_PASTED), _MOVED * (split == "train")
+        plain, title = self._plain[split], f"pasted: {split}"
+        return [Pasted(self._backbone, plain, mark, each, title, moved) for mark in marks]
+
+    def _wanted(self, lost: Iterable[int], kept: Mapping[int, int]) -> dict[int, int]:
+        """A mark can do a class's whole work with one prototype, so it gets as many as is usual."""
+        had = Counter(one.group for one in self._manifest.concepts if not one.disabled)
+        left, usual = Counter(kept.values()), round(np.median([*had.values()]))
+        return {c: max(had[self._manifest.classes[c]], usual) - left[c] for c in lost}
 
     def _marked_cells(self, numbers: Sequence[int]) -> np.ndarray:
         """Training pictures × cells."""

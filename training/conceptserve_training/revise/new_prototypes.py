@@ -24,14 +24,16 @@ from conceptserve_training.revise.prototype_editing import Matches, Patch
 from conceptserve_training.targets.registry import target_for
 
 
-def with_successors(concepts: Sequence[ConceptSpec], replaced: Sequence[int]) -> list[ConceptSpec]:
+def with_successors(concepts: Sequence[ConceptSpec], like: Sequence[int]) -> list[ConceptSpec]:
     """A new prototype has a new id and name, since the old ones meant something else."""
     everything = list(concepts)
-    for old in (concepts[index] for index in replaced):
+    for old in (concepts[index] for index in like):
         taken = {concept.name for concept in everything}
         first = 1 + sum(concept.group == old.group for concept in everything)
         name = next(name for n in count(first) if (name := f"{old.group} #{n}") not in taken)
-        everything.append(old.model_copy(update={"name": name, "model_labelled": False}))
+        everything.append(
+            old.model_copy(update={"name": name, "model_labelled": False, "disabled": False})
+        )
     return everything
 
 
@@ -41,17 +43,18 @@ def finish_maps(
     grid: PatchGrid,
     detectors: Sequence[str],
     retired: Sequence[int],
-    replaced: Sequence[int],
+    added: int,
 ) -> None:
-    """Gives marked cells each map's lowest value, and moves `replaced` maps to their new ids.
+    """Gives marked cells each map's lowest value, and the last `added` columns the next ids.
 
     A `retired` prototype's map becomes a constant, lower than any other.
     """
-    sources = np.array([*range(len(manifest.concepts)), *replaced])
+    columns, first_maps = graph.prototypes.shape[1], graph.first_maps
+    total = len(manifest.concepts) + added
     idle = min((concept.lowest or 0) - concept.offset for concept in manifest.concepts)
     constants = {
-        "sources": sources,
-        "is_retired": np.isin(np.arange(len(sources)), retired)[:, None, None],
+        "added": np.arange(columns - added, columns),
+        "is_retired": np.isin(np.arange(total), retired)[:, None, None],
         "idle": np.array(idle, np.float32),
         "first_cell": np.array([-grid.rows * grid.columns]),
         "end": np.array([np.iinfo(np.int64).max]),
@@ -59,18 +62,21 @@ def finish_maps(
         "plane": np.array([-1, 1, grid.rows, grid.columns]),
         "grid": np.array([2, 3]),
     }
+    if first_maps == PATCH_SIMILARITIES:
+        first_maps = f"$former_{first_maps}"
     steps = f"""
         $marked_tokens = Max({", ".join(detectors)})
         $marked_cells = Slice($marked_tokens, $first_cell, $end, $tokens)
         $marked = Reshape($marked_cells, $plane)
-        $maps = Gather<axis = 1>($former_{PATCH_SIMILARITIES}, $sources)
+        $new_maps = Gather<axis = 1>({first_maps}, $added)
+        $maps = Concat<axis = 1>($former_{PATCH_SIMILARITIES}, $new_maps)
         $lowest = ReduceMin($maps, $grid)
         $drops = Sub($lowest, $maps)
         $dropped = Mul($drops, $marked)
         $hidden = Add($maps, $dropped)
         {PATCH_SIMILARITIES} = Where($is_retired, $idle, $hidden)
         {ACTIVATIONS} = ReduceMax<keepdims = 0>({PATCH_SIMILARITIES}, $grid)"""
-    shape = f"{BATCH_AXIS}, {len(sources)}"
+    shape = f"{BATCH_AXIS}, {total}"
     outputs = [
         f"float[{shape}] {ACTIVATIONS}",
         f"float[{shape}, {grid.rows}, {grid.columns}] {PATCH_SIMILARITIES}",

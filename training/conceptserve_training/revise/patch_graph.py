@@ -16,7 +16,7 @@ from conceptserve.errors import InvalidInputError
 from conceptserve.runtime.cores import usable_cores
 from conceptserve.runtime.sessions import Outputs, session_options
 
-PROTOTYPES = "prototype_columns"  # depth × columns; disabled prototypes may have given theirs up
+PROTOTYPES = "prototype_columns"  # depth × columns; edits may have given them other ids
 
 
 class PatchGraph:
@@ -26,8 +26,6 @@ class PatchGraph:
         self.model, self._spec = onnx.load(bundle.path / MODEL_FILE), bundle.manifest.input
         self._blank = {self._spec.tensor_name: np.zeros((1, *self._spec.shape), self._spec.dtype)}
         nodes = list(self.model.graph.node)
-        names = (name for node in nodes for name in node.output)
-        self.first_maps = next(name for name in names if name.endswith(PATCH_SIMILARITIES))
         varying = _computed_from(nodes, self._spec.tensor_name)
         path = [node for node in _needed(nodes, [self.first_maps]) if node.output[0] in varying]
         # The backbone ends where the unfamiliar-input score parts from the prototypes.
@@ -51,6 +49,12 @@ class PatchGraph:
         if (values[self.features].ndim, values[self.embedded].ndim) != (3, 3):
             raise _unknown_graph(bundle)
         self._gather_prototypes(product, later, {name: values[name] for name in constants})
+
+    @property
+    def first_maps(self) -> str:
+        """The maps of all the columns. An edit puts a prefix on the name of what it replaces."""
+        names = (name for node in self.model.graph.node for name in node.output)
+        return next(name for name in names if name.endswith(PATCH_SIMILARITIES))
 
     def backbone(self) -> "Backbone":
         name, shape = self._spec.tensor_name, self._blank[self.features].shape[1:]
@@ -83,6 +87,43 @@ class PatchGraph:
         self.prototypes, stored = prototypes, self.model.graph.initializer
         tensor = next((one for one in stored if one.name == PROTOTYPES), None) or stored.add()
         tensor.CopyFrom(onnx.numpy_helper.from_array(prototypes, PROTOTYPES))
+
+    def add_prototypes(self, added: np.ndarray, like: Sequence[int]) -> None:
+        """Only `first_maps` shows them. Each takes any threshold from the one that it is `like`."""
+        count, maps, graph = self.prototypes.shape[1], self.first_maps, self.model.graph
+        columns, wide = np.array([*range(count), *like]), f"of_{count + len(like)}"
+        varying = _computed_from(graph.node, PROTOTYPES)
+        path = [node for node in _needed(graph.node, [maps]) if node.output[0] in varying]
+        path = path[[node.op_type for node in path].index("MatMul") :]
+        names = {name for node in path for name in (*node.input, *node.output)} - {"", PROTOTYPES}
+        values, axis = self._part(self._blank, sorted(names)).run(self._blank), 2
+
+        def replace(node: onnx.NodeProto, place: int, value: np.ndarray) -> None:
+            node.input[place] = name = f"{node.output[0]}_{place}_{wide}"
+            graph.initializer.append(onnx.numpy_helper.from_array(value, name))
+
+        for node in path[1:]:
+            shape = values[node.output[0]].shape
+            if node.op_type == "Transpose":
+                axis = list(node.attribute[0].ints).index(axis)
+            elif node.op_type == "Reshape":  # between a list of cells and their grid
+                axis = 1 if axis == 1 else len(shape) - 1
+                replace(node, 1, np.array([-1, *shape[1:axis], len(columns), *shape[axis + 1 :]]))
+                continue
+            own = axis - len(shape)  # as it is broadcast
+            for place, name in enumerate(node.input):
+                value = values[name] if name and name not in varying else np.empty(())
+                if value.ndim >= -own and value.shape[own] == count > 1:
+                    replace(node, place, value.take(columns, own))
+        for stale in [one for one in graph.value_info if one.name in varying]:
+            graph.value_info.remove(stale)
+        self.set_prototypes(np.hstack([self.prototypes, added]))
+        path[-1].output[0] = f"{wide}_{PATCH_SIMILARITIES}"
+        kept = make_node("Constant", [], [f"kept_{wide}"], value_ints=range(count))
+        narrowed = make_node("Gather", [path[-1].output[0], kept.output[0]], [maps], axis=1)
+        nodes = list(graph.node)
+        place = nodes.index(path[-1]) + 1
+        self._set_nodes([*nodes[:place], kept, narrowed, *nodes[place:]])
 
     def latest(self, suffix: str) -> str:
         """The last tensor with a name that ends so, or else the backbone's features."""

@@ -90,50 +90,45 @@ def touching(marked: np.ndarray, grid: PatchGrid) -> np.ndarray:
 
 
 def lies_on_mark(
-    source: Patch | None, matches: Matches, concept: int, marked: np.ndarray, touched: np.ndarray
+    matches: Matches, marked: np.ndarray, grid: PatchGrid, concept: int, source: Patch | None
 ) -> bool:
     """A window may graze the mark by chance, but not in most of a prototype's best matches."""
     top = matches.top(concept, _TOP)
     source = source or top[0]
-    return bool(marked[source] or (touched[source] and np.mean([touched[p] for p in top]) > 0.7))
+    touched = [touching(marked[[picture]], grid)[0, cell] for picture, cell in (source, *top)]
+    return bool(marked[source] or (touched[0] and np.mean(touched[1:]) > 0.7))
 
 
-def replace(
+def choose_patches(
     graph: PatchGraph,
-    train: Pictures,
-    others: Sequence[Pictures],
-    freed: Mapping[int, int],
+    sets: Sequence[Pictures],
+    wanted: Mapping[int, int],
     kept: Mapping[int, int],
     allowed: np.ndarray,
-) -> dict[int, Patch]:
-    """Puts a patch in each `freed` column that can have one, and returns those patches.
+) -> list[Patch]:
+    """Up to the `wanted` number for each class, from different pictures of the first of the `sets`.
 
-    `freed` and `kept` give each column's class, and `allowed` is pictures × cells. A patch is
-    chosen for what it adds to its class's other prototypes, in `train` and the `others`.
+    `kept` has the class of each column that stays, and `allowed` is pictures × cells. A patch is
+    chosen for what it adds to its class's other prototypes, in a least-squares fit.
     """
-    everything = [train, *others]
-    labels = np.concatenate([pictures.labels for pictures in everything])
-    candidates = _candidates(graph, train, sorted(set(freed.values())), allowed)
-    vectors = embeddings(graph, train, candidates)
-    trials = _activations(graph, everything, np.hstack([graph.prototypes, vectors]))
-    present, trials = np.split(trials, [graph.prototypes.shape[1]], axis=1)
-    pictures = np.array([patch.picture for patch in candidates], int)
-    prototypes, chosen = graph.prototypes.copy(), {}
-    inputs = {label: [np.ones(len(labels))] for label in freed.values()}
-    for column, label in kept.items():
-        inputs.get(label, []).append(present[:, column])
-    is_free = np.ones(len(candidates), bool)
-    for column, label in freed.items():
-        known = np.linalg.qr(np.stack(inputs[label], axis=1))[0]
-        news = trials - known @ (known.T @ trials)
-        gains = (labels == label) @ news / np.linalg.norm(news, axis=0).clip(min=1e-6)
-        gains = np.where(is_free & (train.labels[pictures] == label), gains, -np.inf)
-        if gains.max(initial=-np.inf) > 0:
-            best = int(gains.argmax())
-            chosen[column], prototypes[:, column] = candidates[best], vectors[:, best]
-            inputs[label].append(trials[:, best])
+    train, labels = sets[0], np.concatenate([pictures.labels for pictures in sets])
+    if not wanted or not (candidates := _candidates(graph, train, list(wanted), allowed)):
+        return []
+    vectors = np.hstack([graph.prototypes, embeddings(graph, train, candidates)])
+    present, trials = np.split(_activations(graph, sets, vectors), [graph.prototypes.shape[1]], 1)
+    pictures, chosen = np.array([patch.picture for patch in candidates]), []
+    for label, count in wanted.items():
+        inputs = [np.ones(len(labels)), *(present[:, c] for c in kept if kept[c] == label)]
+        is_free = train.labels[pictures] == label
+        for _ in range(count):
+            known = np.linalg.qr(np.stack(inputs, axis=1))[0]
+            news = trials - known @ (known.T @ trials)
+            gains = is_free * ((labels == label) @ news) / np.linalg.norm(news, axis=0).clip(1e-6)
+            if gains[best := int(gains.argmax())] <= 0:
+                break
+            chosen.append(candidates[best])
+            inputs.append(trials[:, best])
             is_free &= pictures != pictures[best]
-    graph.set_prototypes(prototypes)
     return chosen
 
 

@@ -32,7 +32,7 @@ from conceptserve_training.exporting.top_terms import add_top_terms
 from conceptserve_training.inputs.images.marks import Mark
 from conceptserve_training.revise import marking
 from conceptserve_training.revise.heads import Sample
-from conceptserve_training.revise.mark_effects import Effects, require_less_leaning
+from conceptserve_training.revise.mark_effects import Effects, require_less_leaning, warnings_about
 from conceptserve_training.revise.mark_removal import Removal
 from conceptserve_training.revise.new_prototypes import regrounded
 from conceptserve_training.revise.refitting import (
@@ -57,6 +57,7 @@ class Revision:
     disabled: list[str]
     added: list[str]
     effects: dict[Split, Effects]
+    warnings: list[str]
     target: TargetSpec  # with the new threshold
 
 
@@ -129,7 +130,8 @@ def revise(
         stored = write_marks(draft, old.manifest, found)
         path = publish_revision(draft, old, change, top_terms=top_terms, marks=stored, **fields)
     pictures = [path / one.image if one.image else None for one in stored[-len(found) :]]
-    return Revision(path, pictures, removal.found_in(), disabled, added, effects, target.spec)
+    found_in, warnings = removal.found_in(), list(warnings_about(effects.values()))
+    return Revision(path, pictures, found_in, disabled, added, effects, warnings, target.spec)
 
 
 def _image_spec(old: Bundle) -> ImageSpec:

@@ -9,6 +9,7 @@ from conceptserve_training.inputs.images.marks import SMALL_SIDE, Mark, box_mask
 
 _FEWEST = 8  # pictures
 _DENSE = 0.15  # the share of strokes among the pixels of a line of text
+_AREA = (0.003, 0.1)  # of the picture
 _MARGIN = 0.2  # of the side; further in, the subject is often in the same place too
 
 
@@ -35,12 +36,15 @@ def find_caption(
     if not sizes.any():
         return None
     line = pieces == sizes.argmax()
-    if line[top:-top, left:-left].any() or line.mean() > 0.1:
+    if line[top:-top, left:-left].any() or not _AREA[0] < line.mean() < _AREA[1]:
         return None
     mark = Mark(pictures[0], ndimage.maximum_filter(line, (height // 48, width // 16)), False)
     box = box_mask(mark.box, inside.shape)
     around = ndimage.maximum_filter(box, height // 8) & ~box
-    calmest = int((own[:, box].mean(1) - 3 * own[:, around].mean(1)).argmax())
+    shares = own[:, box].mean(1)
+    calmest = int(np.where(shares >= np.median(shares), own[:, around].mean(1), np.inf).argmin())
+    if not shares[calmest]:
+        return None
     mark = Mark(pictures[calmest], own[calmest] & box, moves=False, varies=True)
     having = [index for index, one in enumerate(pictures) if mark.locate(one) is not None]
     return (mark, having) if 2 * len(having) >= len(pictures) else None
