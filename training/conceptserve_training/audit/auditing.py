@@ -30,6 +30,7 @@ from conceptserve_training.audit.report import Report
 from conceptserve_training.audit.requirements import Requirement, check
 from conceptserve_training.audit.rivals import exported_split
 from conceptserve_training.audit.rule_list import measure_rules
+from conceptserve_training.audit.shortcuts import find_shortcuts
 from conceptserve_training.audit.subject import Subject
 from conceptserve_training.audit.terms import measure_relevances, terms_needed, unnamed_share
 from conceptserve_training.audit.verdict import with_verdict
@@ -117,6 +118,7 @@ def _measure(
         patches=patches,
         location=location_checked(manifest, on_masks, patches),
         masks=on_masks,
+        shortcuts=find_shortcuts(subject, data),
         named=measure_named(subject) if manifest.named_concepts else None,
         rules=measure_rules(subject),
         protected=protected,

@@ -11,6 +11,7 @@ from conceptserve_training.audit.named import NamedFigures
 from conceptserve_training.audit.patches import PatchFigures
 from conceptserve_training.audit.protected import ProtectedFigures
 from conceptserve_training.audit.rule_list import RuleFigures
+from conceptserve_training.audit.shortcuts import Shortcut
 from conceptserve_training.audit.terms import RelevanceFigures, TermsNeeded
 from conceptserve_training.evaluation.curves import Epoch
 from conceptserve_training.targets.classification import CalibrationBin, ClassFigures
@@ -102,6 +103,7 @@ class Report:
     patches: PatchFigures | None
     location: Location | None = None
     masks: MaskFigures | None = None
+    shortcuts: list[Shortcut] | None = None
     named: NamedFigures | None
     rules: list[RuleFigures]
     protected: dict[str, ProtectedFigures]  # by column

@@ -14,6 +14,7 @@ from conceptserve.results import Box
 from conceptserve.tables.cells import as_text
 from conceptserve_training.audit.gallery import Entry
 from conceptserve_training.audit.masks import Masks, Shown, region_of
+from conceptserve_training.audit.shortcuts import Place
 from conceptserve_training.audit.subject import Subject
 from conceptserve_training.exporting.exemplars import read_exemplar_files
 
@@ -69,6 +70,12 @@ class Thumbnails:
             term = "no terms" if one.concept is None else manifest.concepts[one.concept].name
             view = _outlined(replace(photo, tile=2 * _SIDE).whole(box), region)
             yield _thumbnail(f"{term}, in {one.label}/{one.source}", view)
+
+    def marked(self, places: Sequence[Place]) -> Iterator[Thumbnail]:
+        for place in places:
+            if photo := self._photo(place.example):
+                box = _box(tuple(np.multiply(place.box, photo.size * 2)))
+                yield _thumbnail(place.source, replace(photo, tile=2 * _SIDE).whole(box))
 
     def occlusion(self, maps: list[list[list[float]]]) -> Iterator[Thumbnail]:
         subject = self._subject

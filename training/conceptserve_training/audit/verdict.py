@@ -12,6 +12,7 @@ from conceptserve_training.audit.patches import PatchFigures
 from conceptserve_training.audit.protected import ProtectedFigures
 from conceptserve_training.audit.report import Finding, Report
 from conceptserve_training.audit.rivals import check_rivals
+from conceptserve_training.audit.shortcut_findings import check_shortcuts
 from conceptserve_training.audit.subject import Subject
 from conceptserve_training.targets.target import Target
 
@@ -23,6 +24,7 @@ _MIN_PHRASE_AUC = 0.7
 def with_verdict(report: Report, subject: Subject) -> Report:
     manifest, target = subject.manifest, subject.target
     findings = [
+        *check_shortcuts(report.shortcuts or ()),
         *_check_scores(report, target),
         *check_rivals(report, subject),
         *_check_reliability(report),
