@@ -181,6 +181,7 @@ class ProtoPNet(PrototypeNetwork):
         """A prototype that matches much of an object about equally well shows no one part of it."""
         peaks = feed.collect("train", lambda x: sharpness(self.closeness(x), self.backbone.grid))
         typical = peaks.where(self._owned_by(feed.labels("train")), torch.nan).nanmedian(0).values
+        typical += 2 * self._marked(feed)[self.sources.unbind(1)]  # those inside a mask come first
         sharper = (self._owned_by(self.owners) & (typical > typical[:, None])).sum(1)
         self._keep(sharper < _KEPT * self.recipe.prototypes_per_class)
 
