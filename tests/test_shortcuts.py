@@ -210,15 +210,16 @@ def test_other_exports_can_be_revised(work, tmp_path, options):
     assert has_pictures == options.get("exemplars", True)
 
 
-def test_the_papers_similarity_stays_exact(bundle_copy, digit_list, digit_files):
-    old = open_bundle(bundle_copy("paper"))
-    result = run("revise", old.path, digit_list, "--prototype", 0)
-    concepts = open_bundle(Path(result["bundle"])).manifest.concepts
-    assert concepts[0].disabled
-    assert result["added"]
-    assert concepts[-1].exemplars[0].activation == pytest.approx(np.log(1e4), abs=0.01)
-    terms = load(result["bundle"]).predict(digit_files[0], top_k=99).explanation.terms
-    assert 0 not in [term.concept_id for term in terms]
+def test_the_papers_similarity_stays_exact_through_two_revisions(work, where):
+    data = work / "tagged"
+    bundle = train("protopnet", data, settings=SETTINGS | {"similarity": "paper"}, **where)
+    for _ in range(2):
+        run("revise", bundle.parent, data, "--region", region(data))
+    concepts = open_bundle(bundle.parent).manifest.concepts
+    assert len(concepts) > len(open_bundle(bundle).manifest.concepts)
+    for concept in (one for one in concepts if not one.disabled):
+        assert concept.exemplars[0].activation == pytest.approx(np.log(1e4), abs=0.01)
+    assert accuracy(bundle.parent, tag) > 0.85
 
 
 @pytest.mark.parametrize(

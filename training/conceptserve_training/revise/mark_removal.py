@@ -95,7 +95,7 @@ class Removal:
             add_filter(self.graph, number, detector, leak)
             self._numbers.append(number)
         self._has_mark = {
-            name: self._detected(pictures, self._numbers, 0)[:, 0]
+            name: self._detected(pictures, self._numbers, 0)[:, 0] > 0.5
             for name, pictures in self._plain.items()
         }
 
@@ -114,8 +114,10 @@ class Removal:
         ]
         classes, numbers = self._manifest.classes, range(1, self._numbers[-1] + 1)
         kept = {columns[i]: classes.index(concepts[i].group) for i in on if i not in retired}
-        lost = {classes.index(concepts[i].group): i for i in (*named, *retired)}
-        allowed = ~editing.touching(self._marked_cells(numbers), self._grid)
+        # A class can also live off a mark with no prototype on it.
+        helped = [i for i in on if classes.index(concepts[i].group) in self._suspects()]
+        lost = {classes.index(concepts[i].group): i for i in (*helped, *named, *retired)}
+        allowed = ~editing.touching(self._marked_cells(numbers) > 0.5, self._grid)
         sets = [self.train, *self._pasted["train"]]
         chosen = editing.choose_patches(graph, sets, self._wanted(lost, kept), kept, allowed)
         if not (kept or chosen):
@@ -164,8 +166,6 @@ class Removal:
             sample = Sample(pictures.output(rest, ACTIVATIONS), self._relevances, pictures.labels)
             return np.stack([self._answers[pictures], target.reply(head.logits(sample))[0]], axis=1)
 
-        shares = np.array([found / count for found, count in self.found_in().values()])
-        suspects = np.flatnonzero(shares > (shares.max() + shares.min()) / 2)
         return {
             name: measure_effects(
                 plain.labels,
@@ -173,7 +173,7 @@ class Removal:
                 self._has_mark[name],
                 np.concatenate([one.originals for one in self._pasted[name]]),
                 np.concatenate([answers(one) for one in self._pasted[name]]),
-                suspects,
+                self._suspects(),
             )
             for name, plain in self._plain.items()
             if name != "train"
@@ -189,6 +189,11 @@ class Removal:
     def activations(self, images: np.ndarray) -> np.ndarray:
         return self.graph.rest([ACTIVATIONS]).run(self._backbone.run(images))[ACTIVATIONS]
 
+    def _suspects(self) -> np.ndarray:
+        """The classes that have the mark most."""
+        shares = np.array([found / count for found, count in self.found_in().values()])
+        return np.flatnonzero(shares > (shares.max() + shares.min()) / 2)
+
     def _copies(self, split: Split, marks: Sequence[Mark]) -> list[Pasted]:
         each, moved = max(PASTED // (len(marks) or 1), _FEWEST_PASTED), _MOVED * (split == "train")
         plain, title = self._plain[split], f"pasted: {split}"
@@ -201,14 +206,14 @@ class Removal:
         return {c: max(had[self._manifest.classes[c]], usual) - left[c] for c in lost}
 
     def _marked_cells(self, numbers: Sequence[int]) -> np.ndarray:
-        """Training pictures × cells."""
+        """Training pictures × cells, from 0 to 1."""
         return self._detected(self.train, numbers, 1)[:, -self._grid.rows * self._grid.columns :]
 
     def _detected(self, pictures: Pictures, numbers: Sequence[int], output: int) -> np.ndarray:
-        """Where one of the `detector_outputs` is on, for any of these marks."""
+        """One of the `detector_outputs`, at its highest over these marks."""
         batches = pictures.each(self.graph.rest([detector_outputs(n)[output] for n in numbers]))
         values = np.concatenate([np.max(list(batch.values()), axis=0) for batch in batches])
-        return values[..., 0] > 0.5
+        return np.asarray(values[..., 0])
 
     def _training_rows(self, data: Encoded) -> np.ndarray:
         """A sample, with a few of each class and with the prototypes' sources."""

@@ -95,8 +95,8 @@ def lies_on_mark(
     """A window may graze the mark by chance, but not in most of a prototype's best matches."""
     top = matches.top(concept, _TOP)
     source = source or top[0]
-    touched = [touching(marked[[picture]], grid)[0, cell] for picture, cell in (source, *top)]
-    return bool(marked[source] or (touched[0] and np.mean(touched[1:]) > 0.7))
+    touched = [touching(marked[[picture]] > 0.5, grid)[0, cell] for picture, cell in (source, *top)]
+    return bool(marked[source] > 0 or (touched[0] and np.mean(touched[1:]) > 0.7))
 
 
 def choose_patches(
