@@ -11,7 +11,6 @@ from typing import Annotated
 
 import flawed_models
 import numpy as np
-import tags
 import typer
 import wide
 
@@ -23,10 +22,9 @@ from conceptserve_training.audit.comparison import compare
 from conceptserve_training.audit.named import measure_corrections
 from conceptserve_training.audit.subject import Subject
 from conceptserve_training.data.sources import read_source
-from conceptserve_training.evaluation.evaluating import evaluate, read_split
+from conceptserve_training.evaluation.evaluating import read_split
 from conceptserve_training.evaluation.named_concepts import concept_labels
 from conceptserve_training.recipe import read_settings
-from conceptserve_training.revise.disabling import disable
 
 
 @dataclass(frozen=True)
@@ -48,24 +46,6 @@ def known_flaws(run: Run) -> None:
             print(f"{report.model}: accuracy {report.accuracy:.1%}, {report.verdict}")
             for finding in report.findings:
                 print(f"  {finding.level}: {finding.message}", flush=True)
-
-
-def shortcut(run: Run) -> None:
-    """Uses ResNet-18, since DINOv2's prototypes start on the flower and ignore the tag."""
-    flowers = run.sources[0]
-    tagged, moved = tags.stamp(flowers, run.out)
-
-    def show(title: str, bundle: Path) -> None:
-        plain, shifted = (evaluate(bundle, d, "test", "cpu").scores for d in (flowers, moved))
-        print(f"{title}: {plain.accuracy:.1%} with no tag, {shifted.accuracy:.1%} with it moved")
-
-    show("clean model", run.train("protopnet", flowers, "clean", backbone="resnet18"))
-    tagged_model = run.train("protopnet", tagged, "tagged", backbone="resnet18")
-    show("tagged model", tagged_model)
-    card = audit(tagged_model, tagged)
-    on_tag = tags.showing_the_tag(card.report.gallery, open_bundle(tagged_model).manifest)
-    print(f"{card.html} shows the tag in {len(on_tag)} prototypes: {', '.join(on_tag)}")
-    show("with those disabled", disable(tagged_model, tagged, on_tag, None).bundle)
 
 
 def stability(run: Run) -> None:
@@ -128,7 +108,7 @@ def unfamiliar(run: Run) -> None:
 
 ROWS: dict[str, Callable[[Run], None]] = {
     row.__name__.replace("_", "-"): row
-    for row in (known_flaws, shortcut, stability, corrections, birds, unfamiliar, speed)
+    for row in (known_flaws, stability, corrections, birds, unfamiliar, speed)
 }
 
 
