@@ -144,6 +144,18 @@ def test_a_folder_names_its_network_and_scaling_and_suits_another_size(tmp_path)
 
 
 @pytest.mark.usefixtures("offline")
+def test_another_familys_weights_are_refused_before_timm_renames_them(tmp_path):
+    torch.save(timm.create_model("test_vit").state_dict(), file := tmp_path / "vit.pt")
+    with pytest.raises(InvalidInputError, match="weights of test_convnext"):
+        loaded(images(64, 64), backbone="test_convnext", backbone_weights=str(file))
+
+
+def test_a_crop_of_long_images_still_suits_the_backbone():
+    recipe = TrunkRecipe(backbone="test_vit", crop=0.5)
+    assert PooledBackbone(recipe.image_spec(images(600, 200)), recipe, 0.5).backbone.grid == (5, 5)
+
+
+@pytest.mark.usefixtures("offline")
 def test_weights_that_do_not_fit_are_refused(tmp_path):
     other = timm.create_model("test_efficientnet")
     torch.save(other.state_dict(), tmp_path / "other.pt")

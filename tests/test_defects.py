@@ -1,5 +1,7 @@
 """`--normal` and `--masks`, on striped surfaces with a small spot of one colour or another."""
 
+import shutil
+
 import numpy as np
 import pytest
 import timm
@@ -17,6 +19,7 @@ from conceptserve_training.inputs.feed import Feed
 from conceptserve_training.loop.baseline import baseline_metrics
 from conceptserve_training.loop.preparation import prepare
 from conceptserve_training.loop.trainer import fit
+from conceptserve_training.loop.validation import _cross_validate
 from conceptserve_training.networks.timm_backbone import TimmBackbone
 from conceptserve_training.revise.disabling import disable
 
@@ -152,6 +155,20 @@ def test_the_black_box_reads_the_features_that_the_model_computed(plant, monkeyp
     seen.clear()
     assert "test_baseline_accuracy" in baseline_metrics(model, feed.dataset)
     assert sum(seen) == 1  # the blank image that identifies the cache
+
+
+@pytest.mark.parametrize("more", [{"normal": "good"}, {"warm_epochs": 1}])
+def test_a_fold_may_lack_a_rare_class_and_the_only_mask(plant, tmp_path, more):
+    shutil.copytree(plant / "photos", tmp_path / "photos")
+    for file in sorted((tmp_path / "photos" / "ink").iterdir())[1:]:
+        file.unlink()
+    (tmp_path / "masks").mkdir()
+    shutil.copy(plant / "masks" / "ink0.png", tmp_path / "masks")
+    model, feed = trained(plant, tmp_path / "photos", masks=str(tmp_path / "masks"), **more)
+    held_out = _cross_validate(model, feed, 2)
+    is_ink = held_out.labels == model.task.classes.index("ink")
+    assert np.isfinite(held_out.logits).all()
+    assert held_out.logits[is_ink].argmax(1) != held_out.labels[is_ink]
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,7 @@ class _OwnTerms:
     def __init__(self, subject: Subject, regions: Regions) -> None:
         self._subject, self._regions, manifest = subject, regions, subject.manifest
         self.located_by = None
-        if all(concept.column is not None for concept in manifest.concepts):
+        if all(concept.column is not None or concept.gone for concept in manifest.concepts):
             self.located_by = "columns"
         elif manifest.patch_grid:
             self.located_by = "boxes"

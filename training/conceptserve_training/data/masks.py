@@ -17,7 +17,9 @@ _LOSSY = ("JPEG", "MPO", "AVIF")
 _MAX_LABELS = 32  # more levels than this come from soft edges or compression
 
 
-def find_masks(folder: Path, examples: Sequence[Example]) -> list[Path | None]:
+def find_masks(
+    folder: Path, examples: Sequence[Example], required: bool = True
+) -> list[Path | None]:
     """Each example's mask, if it has one: the file with its stem, in `folder` or a subfolder.
 
     Where stems repeat, a mask goes to the picture whose class or folders its subfolders name.
@@ -37,7 +39,7 @@ def find_masks(folder: Path, examples: Sequence[Example]) -> list[Path | None]:
         for file in files_under(folder)
         if file.suffix.lower() in _SUFFIXES and file.resolve() not in own
     ]
-    if not (found := _pair(folder, masks, labels)):
+    if not (found := _pair(folder, masks, labels)) and required:
         picture = next(iter(labels))
         got = f"has {listed((str(m.relative_to(folder)) for m in masks), limit=3)}"
         raise InvalidInputError(

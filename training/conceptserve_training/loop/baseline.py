@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from conceptserve_training.data.dataset import Dataset
 from conceptserve_training.distributed import SINGLE_PROCESS, Ranks
+from conceptserve_training.families.protopnet.network import PrototypeNetwork
 from conceptserve_training.family import Evidence, Family, Stage, TrunkFamily
 from conceptserve_training.inputs.feed import Feed, Step
 from conceptserve_training.loop.resuming import ResumeFile
@@ -28,8 +29,8 @@ class BlackBox(TrunkFamily):
         self._descent = DescentRecipe(
             **model.recipe.model_dump(include=set(DescentRecipe.model_fields))
         )
-        # A model with no trunk keeps its backbone's patches on disk, so they are computed once.
-        self._shares_patches = not isinstance(model, TrunkFamily)
+        # Such a model keeps its backbone's patches on disk, so they need computing only once.
+        self._shares_patches = isinstance(model, PrototypeNetwork)
         self._min_epochs = sum(stage.epochs for stage in model.stages())
 
     def encode_steps(self) -> tuple[Step, Step]:

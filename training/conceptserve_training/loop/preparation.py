@@ -29,6 +29,7 @@ from conceptserve_training.families import FAMILIES
 from conceptserve_training.families.cbm import Cbm
 from conceptserve_training.family import Family, Task
 from conceptserve_training.inputs.encoding import encode_splits
+from conceptserve_training.inputs.images.marked_cells import describe_masks
 from conceptserve_training.inputs.phrase_labels import add_phrase_labels
 from conceptserve_training.inputs.registry import KINDS
 from conceptserve_training.inputs.split_checks import describe_splits
@@ -181,6 +182,8 @@ def prepare(
     describe_splits(splits, recipe)
     target.describe(dataset, source.label_column)
     kind(spec).describe(dataset)
+    if masks := getattr(recipe, "masks", None):
+        describe_masks(masks, splits)
     if vocabulary and vocabulary.model_labelled:
         labeller = getattr(recipe, "labeller", None) or kind.default_labeller
         progress.say(f"The concepts are model-labelled, by {labeller}.")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import timm
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from conceptserve.bundle.manifest import ImageSpec, optional
 from conceptserve.errors import InvalidInputError
@@ -28,6 +28,11 @@ class BackboneRecipe(Recipe):
     backbone_weights: str | None = optional(None, min_length=1)  # a file or a folder
     feature_layer: FeatureLayer | None = optional(None)
     tile_size: int | None = optional(None, ge=16)
+
+    @field_validator("backbone_weights")
+    @classmethod
+    def _is_found_from_anywhere(cls, path: str | None) -> str | None:
+        return path and str(Path(path).absolute())
 
     @model_validator(mode="before")
     @classmethod
@@ -89,7 +94,8 @@ class BackboneRecipe(Recipe):
             dinov2.SIDE if name in dinov2.ARCHITECTURES else net.pretrained_cfg["input_size"][-1]
         )
         is_transformer = type(net) is timm.models.VisionTransformer
-        if net.pretrained_cfg.get("fixed_input_size") and not is_transformer:
+        is_cropped = getattr(self, "crop", 1) < 1  # the crop's sides must suit the network too
+        if is_cropped or (net.pretrained_cfg.get("fixed_input_size") and not is_transformer):
             return usual, usual
         side, ratio = self.side_for(typical, usual), typical.width / typical.height
         stretch = 1 if 1 / _MAX_STRETCH <= ratio <= _MAX_STRETCH else math.sqrt(ratio)

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -105,7 +106,8 @@ def own_weights(path: Path, name: str, net: Any) -> dict[str, Tensor]:
         state = dinov2.renamed(state)
     # timm's own filter renames the original authors' weights, and resizes position embeddings.
     if convert := getattr(sys.modules[type(net).__module__], "checkpoint_filter_fn", None):
-        state = convert(state, net)
+        with suppress(Exception):  # on another network's weights; the check below says so
+            state = convert(state, net)
     needed = net.state_dict()
     state = {key: value for key, value in needed.items() if "num_batches_tracked" in key} | state
     if unfit := [k for k in needed if k not in state or state[k].shape != needed[k].shape]:

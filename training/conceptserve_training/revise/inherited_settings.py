@@ -57,8 +57,10 @@ def inherited_settings(
     dropped |= {key for pair in _ALTERNATIVES if pair & given.keys() for key in pair}
     if stored.get("time") and "time" in given:
         dropped.add("folds")  # the time column set them
-    if "masks" not in given and (masks := stored.get("masks")) and not Path(str(masks)).is_dir():
-        progress.warn(f"The masks are no longer in {masks}, so none are used. Pass --masks.")
+    if "backbone" in given:
+        dropped.add("backbone_weights")
+    if "masks" not in given and (masks := stored.get("masks")):  # they belong to the old data
+        progress.warn(f"Version {old.version} had the masks in {masks}. To use any, pass --masks.")
         dropped.add("masks")
     kept = {key: value for key, value in stored.items() if key not in {*dropped, *given}}
     own = [f"{key}={_short(value)}" for key, value in kept.items()]

@@ -77,7 +77,8 @@ def revised_concepts(
 def revised_metrics(
     manifest: Manifest, data: RefitData, target: Target, head: Head, samples: Mapping[Split, Sample]
 ) -> dict[str, float]:
-    metrics = {key: value for key, value in manifest.metrics.items() if "_baseline_" in key}
+    rivals = [key for key in manifest.metrics if "_baseline_" in key or "_probe_" in key]
+    metrics = {key: manifest.metrics[key] for key in rivals}
     for name, sample in samples.items():
         if data.is_own and name != "train":
             metrics |= target.metrics(name, head.logits(sample), sample.labels)

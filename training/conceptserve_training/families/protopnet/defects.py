@@ -76,6 +76,11 @@ class DefectProtoPNet(PrototypeNetwork):
         self._marked(feed)  # so that a bad mask is reported before the features are computed
         rows = self._sample(feed)
         rows = rows[feed.labels("train").cpu()[rows] == self.normal_class]
+        if not len(rows):
+            raise InvalidInputError(
+                f"normal: a fold has no training image of {quoted(self.recipe.normal)}; expected "
+                "dozens. Add normal images"
+            )
         self.normal.fit(self.backbone.patches(feed.take("train", part)) for part in rows.split(8))
 
     @torch.no_grad()

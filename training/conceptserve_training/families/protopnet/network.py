@@ -92,6 +92,8 @@ class PrototypeNetwork(Family):
         )
 
     def _start_at_clusters(self, label: int, patches: Tensor) -> None:
+        if not len(patches):  # a fold may lack a rare class, whose prototypes the push then drops
+            return
         points = patches.unique(dim=0).cpu().numpy()
         slots = (self.owners == label).nonzero()[: len(points), 0]
         clusters = KMeans(len(slots), random_state=self.recipe.seed).fit(points)

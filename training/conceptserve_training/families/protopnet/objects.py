@@ -190,7 +190,7 @@ class ProtoPNet(PrototypeNetwork):
         """Fits the head, with as strong an off-class penalty as validation accuracy allows."""
         train, labels = self._training_activations(feed)
         val = feed.collect("val", lambda x: self.evidence(x).activations)
-        off_class = ~self._owned_by(self.owners.unique())
+        off_class = ~self._owned_by(labels.new_tensor(range(len(self.task.classes))))
         strengths = (1e-2, 1e-3, 1e-4) if self.recipe.sparsity is None else (self.recipe.sparsity,)
         heads = [
             self._fitted_head(feed, train, labels, s * off_class, not self.cosine)

@@ -40,7 +40,8 @@ class ProtoPNetRecipe(BackboneRecipe):
         if not isinstance(settings, Mapping) or settings.get("normal") is None:
             return settings
         # An augmented view is a crop, which may leave the defect out.
-        return {"feature_layer": "middle", "tile_size": _DEFECT_SIDE, "cached_views": 0, **settings}
+        defaults = {"feature_layer": "middle", "tile_size": _DEFECT_SIDE, "cached_views": 0}
+        return {**settings, **{k: v for k, v in defaults.items() if settings.get(k) is None}}
 
     @field_validator("normal")
     @classmethod
