@@ -16,6 +16,7 @@ from conceptserve_training.loop.trainer import fit
 
 _NAMED = {"concepts": toy_data.CONCEPTS, "epochs": 2}
 _TUNED = {"backbone": "test_vit", "tuned_blocks": 1, "image_size": 32}
+_FINE = {"backbone": "test_vit", "image_size": 192, "feature_layer": 1, "prototypes_per_class": 2}
 # By name: a family, its kind of data, and its settings.
 RUNS = {
     "linear": ("linear", "table", {}),
@@ -30,6 +31,8 @@ RUNS = {
     "protonet": ("protonet", "image", {"episodes": 10, "turned_classes": True}),
     "protopnet": ("protopnet", "image", {"joint_epochs": 2, "prototypes_per_class": 3}),
     "protopnet-tuned": ("protopnet", "image", _TUNED | {"warm_epochs": 1, "joint_epochs": 1}),
+    "protopnet-parts": ("protopnet", "image", _FINE | {"parts": True, "cached_views": 0}),
+    "protopnet-defects": ("protopnet", "image", _FINE | {"image_size": 64, "normal": "dash"}),
 }
 
 

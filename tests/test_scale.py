@@ -217,5 +217,5 @@ def test_what_a_real_gpu_trains_passes_the_exports_checks(name, tmp_path, where,
     monkeypatch.setattr(api, "require_learning", lambda *_: None)  # the runs are very short
     monkeypatch.setattr(TimmBackbone, "load_pretrained", lambda _: None)
     manifest = open_bundle(train(family, data, settings=settings, device="cuda", **where)).manifest
-    if manifest.patch_grid:
+    if manifest.patch_grid and "normal" not in settings:
         assert min(concept.exemplars[0].activation for concept in manifest.concepts) > 0.999
