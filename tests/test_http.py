@@ -17,7 +17,8 @@ from google.protobuf import json_format
 from openapi_spec_validator import validate
 
 from conceptserve import InvalidInputError
-from conceptserve.protocol.json_form import as_document, parse_request, to_bytes
+from conceptserve.protocol.json_form import as_document, to_bytes
+from conceptserve.protocol.json_requests import parse_request
 from conceptserve.protocol.reading import read_prediction
 from conceptserve.protocol.requests import input_message
 from conceptserve.v1 import prediction_pb2 as pb

@@ -9,20 +9,21 @@ from typing import Any
 import grpc
 from google.protobuf import struct_pb2
 from google.protobuf.descriptor import ServiceDescriptor
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from conceptserve.errors import ConceptServeError, InvalidInputError, OverloadedError
+from conceptserve.errors import ConceptServeError, OverloadedError
 from conceptserve.protocol import protobuf_form
 from conceptserve.protocol.headers import AUTHORIZATION, REQUEST_BYTES, REQUEST_ID, RETRY_AFTER_MS
-from conceptserve.protocol.limits import MB
+from conceptserve.protocol.protobuf_requests import parse
 from conceptserve.protocol.requests import RequestMessage, read_request
 from conceptserve.server.ports import address, cant_listen
 from conceptserve.server.service import PredictionService
 from conceptserve.server.settings import Settings
 from conceptserve.server.telemetry.calls import Call, CallTracker, public_error
+from conceptserve.server.transports.grpc_options import server_options
 from conceptserve.server.transports.oip import messages as oip
 from conceptserve.server.transports.oip.service import InferenceService
 from conceptserve.server.transports.receiver import Receiver
@@ -48,7 +49,7 @@ class GrpcTransport:
         calls: CallTracker,
     ) -> None:
         self._settings, self._receiver, self._calls = settings, receiver, calls
-        self._server = grpc.aio.server(options=_options(settings))
+        self._server = grpc.aio.server(options=server_options(settings))
         self._health = _Health()
 
         def predict(message: RequestMessage, call: Call) -> Awaitable[bytes]:
@@ -140,7 +141,7 @@ class GrpcTransport:
             stated = headers.get(REQUEST_BYTES, "")
             size = int(stated[:18]) if stated.isdecimal() else 0
             reply = await answer(
-                _parsed(kind, await self._receiver.receive(call, size, context.read)), call
+                parse(kind, await self._receiver.receive(call, size, context.read)), call
             )
             context.set_trailing_metadata(((REQUEST_ID, call.id),))
             body = reply if isinstance(reply, bytes) else reply.SerializeToString()
@@ -157,13 +158,6 @@ class GrpcTransport:
         with suppress(grpc.aio.InternalError):  # the client has gone; gRPC would print a traceback
             await context.abort(code, message, ((REQUEST_ID, call.id), *hint))
         raise asyncio.CancelledError
-
-
-def _parsed(kind: type[Message], body: bytes) -> Message:
-    try:
-        return kind.FromString(body)
-    except DecodeError:
-        raise InvalidInputError(f"got bytes that are not a {kind.__name__}") from None
 
 
 class _Health(health.aio.HealthServicer):
@@ -192,19 +186,3 @@ def _status(error: ConceptServeError) -> tuple[grpc.StatusCode, str, list[tuple[
         after = round(1000 * error.retry_after) if isinstance(error, OverloadedError) else -1
         hint = [(RETRY_AFTER_MS, str(after))]
     return error.code, str(error), hint
-
-
-def _options(settings: Settings) -> list[tuple[str, int]]:
-    options = [
-        # Share the port only with workers. Otherwise a second server would take half of the calls.
-        ("grpc.so_reuseport", int(settings.workers > 1)),
-        ("grpc.max_receive_message_length", settings.max_request_mb * MB),
-        # BDP probing grows each stream's window to megabytes, which unread requests then fill.
-        ("grpc.http2.bdp_probe", 0),
-        # Above these limits, gRPC cancels calls before we can refuse them with a retry hint.
-        ("grpc.server.max_pending_requests", 8192),
-        ("grpc.server.max_pending_requests_hard_limit", 16384),
-    ]
-    if seconds := settings.max_connection_seconds:
-        options.append(("grpc.max_connection_age_ms", 1000 * seconds))
-    return options

@@ -11,7 +11,8 @@ from google.protobuf.message import Message
 from conceptserve.errors import InvalidInputError, listed, quoted
 from conceptserve.files import is_dicom_data
 from conceptserve.protocol import json_form
-from conceptserve.protocol.json_form import EXAMPLE, as_document, parse_request, to_bytes
+from conceptserve.protocol.json_form import as_document, to_bytes
+from conceptserve.protocol.json_requests import EXAMPLE, parse_request
 from conceptserve.protocol.requests import RequestMessage, read_request
 from conceptserve.server.service import PredictionService
 from conceptserve.server.telemetry.calls import Call
