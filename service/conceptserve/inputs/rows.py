@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -58,6 +59,9 @@ class RowEncoder:
             values = [row[name] for name in self.names]
         except KeyError:
             values = self._match_loosely(row)
+        else:
+            if len(row) > len(values) and self.has_other_spelling(row):
+                values = self._match_loosely(row)
         features: list[float] = []
         warnings = {}
         for value, (low, high) in zip(values, self._plain, strict=True):
@@ -155,14 +159,36 @@ class RowEncoder:
             valid &= ~self._categorical | (features == np.floor(features))
         return valid
 
+    def has_other_spelling(self, names: Iterable[str]) -> bool:
+        """Whether any name is a column's in another spelling. Only `from_row` checks such rows."""
+        exact, loose = self._spellings
+        return any(canonical(name) in loose for name in names if name not in exact)
+
+    @cached_property
+    def _spellings(self) -> tuple[frozenset[str], frozenset[str]]:
+        return frozenset(self.names), frozenset(map(canonical, self.names))
+
     def _match_loosely(self, row: Mapping[str, object]) -> list[object]:
-        loose = {canonical(name): value for name, value in row.items()}
-        if absent := [c.name for c in self._columns if canonical(c.name) not in loose]:
+        """Two spellings of one column must have the same value, since either could be meant."""
+        wanted, found = self._spellings[1], dict[str, str]()
+        for name in row:
+            if (key := canonical(name)) in wanted and found.setdefault(key, name) != name:
+                _require_same_value(row, *sorted([found[key], name]))
+        keys = list(map(canonical, self.names))
+        if absent := [name for name, key in zip(self.names, keys, strict=True) if key not in found]:
             raise InvalidInputError(
                 f"no value for {listed(absent)}; expected every column (null if unknown), "
                 f"got {listed(row, near=absent[0]) or 'none'}"
             )
-        return [loose[canonical(column.name)] for column in self._columns]
+        return [row[found[key]] for key in keys]
+
+
+def _require_same_value(row: Mapping[str, object], one: str, other: str) -> None:
+    if as_text(row[one]) != as_text(row[other]):
+        raise InvalidInputError(
+            f"got {quoted(one)} as {quoted(row[one])} and {quoted(other)} as {quoted(row[other])}; "
+            "expected one value for each column, whatever the case of its name. Leave one out"
+        )
 
 
 def _feature_or_nan(reader: CategoryReader | NumberReader, value: object) -> float:
