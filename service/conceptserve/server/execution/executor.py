@@ -28,6 +28,9 @@ from conceptserve.server.telemetry.utilisation import Utilisation
 
 _LIGHT_BYTES = 2**14
 _SMALL_FILE_BYTES = 2**18
+# A search takes milliseconds for each input, so a full batch of them would keep other calls
+# waiting for seconds, and would look like a stall.
+_SEARCH_BATCH = 8
 
 log = logging.getLogger(__name__)
 
@@ -61,12 +64,14 @@ class Executor:
         self._hashes_inputs = settings.decision_log is not None
         self._metrics = ModelMetrics(metrics, name)
         self._decoders = ThreadPoolExecutor(self._cores, f"decode-{name}", lower_thread_priority)
-        self._long_calls = asyncio.Lock()
+        self._long_calls, self._long_searches = asyncio.Lock(), asyncio.Lock()
         self.set_default(default)
 
     def set_default(self, predictor: Predictor) -> None:
         self.batcher.set_lanes(predictor.lanes)
         self.admission.window = 2 * max(predictor.max_batch * predictor.lanes, self._cores)
+        searches = min(predictor.max_batch, _SEARCH_BATCH)
+        self.admission.search_window = 2 * max(searches * predictor.lanes, self._cores)
         self.admission.latency = LatencyEstimate(predictor.seconds_per_input, predictor.max_batch)
         for label in predictor.bundle.manifest.classes:
             self._metrics.predictions(label)
@@ -74,7 +79,12 @@ class Executor:
 
     async def run(self, job: Job, receive: Callable[[BatchResult], None]) -> list[BatchResult]:
         """Answers a whole call, in order. `receive` sees each part early, and may raise to stop."""
-        count, window, step = len(job.inputs), self.admission.window, job.predictor.max_batch
+        count, limit = len(job.inputs), job.predictor.max_batch
+        window, turn = self.admission.window, self._long_calls
+        if job.options.searches:
+            limit = min(limit, _SEARCH_BATCH)
+            window, turn = self.admission.search_window, self._long_searches
+        step = limit
         if count > 1 and job.predictor.kind.is_slow_to_decode(job.request.inputs):
             step = 1  # they decode in parallel, and the model starts on the first that is ready
         starts, parts = iter(range(0, count, step)), {}
@@ -83,7 +93,7 @@ class Executor:
             for start in starts:
                 inputs = job.inputs[start : start + step]
                 parts[start] = await self._answer(
-                    job if count <= step else replace(job, inputs=inputs)
+                    job if count <= step else replace(job, inputs=inputs), limit
                 )
                 for result in parts[start]:
                     receive(result)
@@ -91,7 +101,7 @@ class Executor:
         if count <= step:
             await feed()
         else:
-            async with self._long_calls if count > window else nullcontext():
+            async with turn if count > window else nullcontext():
                 feeders = [asyncio.create_task(feed()) for _ in range(0, min(window, count), step)]
                 try:
                     await asyncio.gather(*feeders)
@@ -105,9 +115,9 @@ class Executor:
         await self.batcher.close()
         self._decoders.shutdown(wait=False, cancel_futures=True)
 
-    async def _answer(self, job: Job) -> list[BatchResult]:
+    async def _answer(self, job: Job, limit: int) -> list[BatchResult]:
         """After a crash it runs each input alone, so that only the one that caused it fails."""
-        result = await self._submit(job, job.predictor.max_batch)
+        result = await self._submit(job, limit)
         if isinstance(result, BatchResult):
             return [result]
         singly = (replace(job, inputs=range(i, i + 1), batch=None) for i in job.inputs)
@@ -148,7 +158,7 @@ class Executor:
             job.queued_at += seconds
             self.utilisation.add(decoding=seconds, on_gpu=job.predictor.device != "cpu")
             self._metrics.decode.observe_many(seconds / count, len(job.batch.tensor))
-            self.admission.decode_seconds.record(seconds, count * call.size // call.inputs)
+            self.admission.decoding.record(seconds, count, count * call.size // call.inputs)
         return job.batch
 
     def _process(self, jobs: list[Job]) -> list[BatchResult]:

@@ -2,6 +2,11 @@
 
 import math
 
+# First guesses, from photos in JPEG.
+_DECODE_SECONDS_PER_BYTE = 2e-8
+_DECODE_SECONDS_PER_INPUT = 0.05
+_MOST_RISE = 4  # the factor by which one sample can raise the time to decode an input
+
 
 class MovingAverage:
     """Recent seconds for each unit of work. It is wall time, so it rises when cores are shared."""
@@ -14,6 +19,30 @@ class MovingAverage:
         if units:
             seconds, total = 0.9 * self._seconds + seconds, 0.9 * self._units + units
             self._seconds, self._units, self.value = seconds, total, seconds / total
+
+
+class DecodingEstimate:
+    """One model's time to decode inputs that it has not yet looked at.
+
+    Neither their size nor their number predicts it alone: a small file may hold many pixels, and
+    many small files may follow a photo. Too high an estimate refuses calls that an idle server
+    could answer, and too low a one is corrected by the next sample. So it gives the lower of the
+    two, and it takes several slow inputs to raise it far.
+    """
+
+    def __init__(self) -> None:
+        self._per_byte = MovingAverage(_DECODE_SECONDS_PER_BYTE)
+        self._per_input = MovingAverage(_DECODE_SECONDS_PER_INPUT)
+
+    def record(self, seconds: float, inputs: int, size: int) -> None:
+        if seconds > _DECODE_SECONDS_PER_INPUT:
+            usual = max(self._per_input.value, _DECODE_SECONDS_PER_INPUT)
+            seconds = min(seconds, _MOST_RISE * usual * inputs)
+        self._per_byte.record(seconds, size)
+        self._per_input.record(seconds, inputs)
+
+    def expected(self, inputs: float, size: float) -> float:
+        return min(inputs * self._per_input.value, size * self._per_byte.value)
 
 
 class LatencyEstimate:
