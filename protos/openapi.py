@@ -107,12 +107,21 @@ def as_json(description: str, message: str) -> dict:
     return {"description": description, "content": content}
 
 
+def reachable(type_names: list[str]) -> set[str]:
+    """These messages' short names, and those of the messages inside them."""
+    names = {name.rpartition(".")[2] for name in type_names}
+    inner = [f.type_name for one in FILE.message_type if one.name in names for f in one.field]
+    return names | reachable(inner) if inner else names
+
+
 def document() -> dict:
-    in_the_path = {"ListModelsRequest", "GetModelRequest", "GetConceptRequest"}
+    served = [(i, one) for i, one in enumerate(FILE.service[0].method) if one.name in ROUTES]
+    bodies = [one.input_type for _, one in served if ROUTES[one.name][0] == "post"]
+    used = reachable([*bodies, *(one.output_type for _, one in served)])
     schemas = {
         message.name: message_schema(index, message)
         for index, message in enumerate(FILE.message_type)
-        if message.name not in in_the_path
+        if message.name in used
     }
     failure = {
         "code": {"type": "integer", "description": "The HTTP status."},
@@ -133,7 +142,7 @@ def document() -> dict:
         "security": [{}, {"token": []}],
         "paths": {
             ROUTES[method.name][1]: {ROUTES[method.name][0]: operation(index, method, schemas)}
-            for index, method in enumerate(FILE.service[0].method)
+            for index, method in served
         },
         "components": {
             "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},

@@ -4,6 +4,7 @@ from conceptserve.errors import InvalidInputError, LimitError
 
 MB = 2**20
 MAX_BATCH_INPUTS = 4096
+MAX_TABLE_ROWS = 65_536
 MAX_REPLY_BYTES = 64 * MB
 
 

@@ -54,6 +54,16 @@ class PredictionServiceStub(object):
                 request_serializer=conceptserve_dot_v1_dot_prediction__pb2.PredictBatchRequest.SerializeToString,
                 response_deserializer=conceptserve_dot_v1_dot_prediction__pb2.PredictBatchResponse.FromString,
                 _registered_method=True)
+        self.PredictTable = channel.unary_unary(
+                '/conceptserve.v1.PredictionService/PredictTable',
+                request_serializer=conceptserve_dot_v1_dot_prediction__pb2.PredictTableRequest.SerializeToString,
+                response_deserializer=conceptserve_dot_v1_dot_prediction__pb2.PredictTableResponse.FromString,
+                _registered_method=True)
+        self.PredictStream = channel.stream_stream(
+                '/conceptserve.v1.PredictionService/PredictStream',
+                request_serializer=conceptserve_dot_v1_dot_prediction__pb2.PredictRequest.SerializeToString,
+                response_deserializer=conceptserve_dot_v1_dot_prediction__pb2.PredictResult.FromString,
+                _registered_method=True)
         self.ListModels = channel.unary_unary(
                 '/conceptserve.v1.PredictionService/ListModels',
                 request_serializer=conceptserve_dot_v1_dot_prediction__pb2.ListModelsRequest.SerializeToString,
@@ -98,6 +108,27 @@ class PredictionServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PredictTable(self, request, context):
+        """Classifies a table's rows, with columns in and columns out. Each row succeeds or fails
+        independently. It is the fastest call for many rows.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PredictStream(self, request_iterator, context):
+        """Gives one result for each request, in order. Each is answered as Predict would answer it, and
+        fails independently. A busy server reads more slowly, and doesn't refuse requests. A result's
+        `request_id` is the stream's, followed by "+" and the request's position from 0.
+
+        A server that is stopping answers the requests that it has read, and ends the stream with
+        UNAVAILABLE. Send the unanswered ones on a new stream. If the token is withdrawn, the stream
+        ends in the same way with UNAUTHENTICATED.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListModels(self, request, context):
         """Lists the models being served, and the versions that were rejected.
         """
@@ -131,6 +162,16 @@ def add_PredictionServiceServicer_to_server(servicer, server):
                     servicer.PredictBatch,
                     request_deserializer=conceptserve_dot_v1_dot_prediction__pb2.PredictBatchRequest.FromString,
                     response_serializer=conceptserve_dot_v1_dot_prediction__pb2.PredictBatchResponse.SerializeToString,
+            ),
+            'PredictTable': grpc.unary_unary_rpc_method_handler(
+                    servicer.PredictTable,
+                    request_deserializer=conceptserve_dot_v1_dot_prediction__pb2.PredictTableRequest.FromString,
+                    response_serializer=conceptserve_dot_v1_dot_prediction__pb2.PredictTableResponse.SerializeToString,
+            ),
+            'PredictStream': grpc.stream_stream_rpc_method_handler(
+                    servicer.PredictStream,
+                    request_deserializer=conceptserve_dot_v1_dot_prediction__pb2.PredictRequest.FromString,
+                    response_serializer=conceptserve_dot_v1_dot_prediction__pb2.PredictResult.SerializeToString,
             ),
             'ListModels': grpc.unary_unary_rpc_method_handler(
                     servicer.ListModels,
@@ -212,6 +253,60 @@ class PredictionService(object):
             '/conceptserve.v1.PredictionService/PredictBatch',
             conceptserve_dot_v1_dot_prediction__pb2.PredictBatchRequest.SerializeToString,
             conceptserve_dot_v1_dot_prediction__pb2.PredictBatchResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PredictTable(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/conceptserve.v1.PredictionService/PredictTable',
+            conceptserve_dot_v1_dot_prediction__pb2.PredictTableRequest.SerializeToString,
+            conceptserve_dot_v1_dot_prediction__pb2.PredictTableResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PredictStream(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/conceptserve.v1.PredictionService/PredictStream',
+            conceptserve_dot_v1_dot_prediction__pb2.PredictRequest.SerializeToString,
+            conceptserve_dot_v1_dot_prediction__pb2.PredictResult.FromString,
             options,
             channel_credentials,
             insecure,
