@@ -1,6 +1,7 @@
 """Errors, each with its gRPC status. Their messages are written for users and safe to send."""
 
 import difflib
+import heapq
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal, Self
@@ -8,6 +9,10 @@ from typing import Literal, Self
 from grpc import StatusCode
 
 Fault = Literal["incomplete", "checksum", "format", "manifest", "replay", "device", "pin"]
+
+_QUOTED_LENGTH = 60
+# difflib takes up to cubic time in a name's length, so it gets the starts of a few likely names.
+_COMPARED_LENGTH, _COMPARED_NAMES = 99, 100
 
 
 class ConceptServeError(Exception):
@@ -116,8 +121,8 @@ def error_from_status(code: StatusCode, message: str) -> ConceptServeError:
 
 def quoted(value: object) -> str:
     """A user's value, cut short: gRPC replaces a long message with a different status."""
-    text = repr(value)
-    return text if len(text) <= 60 else text[:57] + "..."
+    text = repr(value[:_QUOTED_LENGTH] if isinstance(value, str | bytes) else value)
+    return text if len(text) <= _QUOTED_LENGTH else text[: _QUOTED_LENGTH - 3] + "..."
 
 
 def listed(names: Iterable[object], near: str = "", limit: int = 8) -> str:
@@ -125,8 +130,11 @@ def listed(names: Iterable[object], near: str = "", limit: int = 8) -> str:
     names = list(names)
     if len(names) <= limit:
         return ", ".join(map(quoted, names))
-    if near:
-        shown: list[object] = [*difflib.get_close_matches(near[:99], map(str, names), limit, 0)]
-    else:
-        shown = names[:limit]
-    return f"{', '.join(map(quoted, shown))} and {len(names) - limit} more"
+    shown = _nearest(map(str, names), near[:_COMPARED_LENGTH], limit) if near else names[:limit]
+    return f"{', '.join(map(quoted, shown))} and {len(names) - len(shown)} more"
+
+
+def _nearest(names: Iterable[str], near: str, count: int) -> list[str]:
+    starts, letters = (name[:_COMPARED_LENGTH] for name in names), set(near)
+    likely = heapq.nsmallest(_COMPARED_NAMES, starts, key=lambda name: len(letters ^ set(name)))
+    return difflib.get_close_matches(near, likely, count, 0)

@@ -13,7 +13,7 @@ from rich.console import Console
 
 from conceptserve.cli import remote
 from conceptserve.cli.assignments import read_interventions
-from conceptserve.cli.scores import Score, error_message, json_line, writing_scores
+from conceptserve.cli.scores import Score, error_message, json_line, kept_cell, writing_scores
 from conceptserve.cli.table_options import Columns, DecimalMark, Sheet, hints_from, names_in
 from conceptserve.display.bars import show_prediction
 from conceptserve.errors import ConceptServeError, InvalidInputError, quoted
@@ -149,7 +149,7 @@ def predict(
 def _scores(
     items: Iterable["Item"], keep: Sequence[str], predict_batch: Callable[..., list[Outcome]]
 ) -> Iterator[list[Score]]:
-    wanted, loose = {canonical(name): name for name in keep}, lru_cache(4096)(canonical)
+    wanted, loose = {name: canonical(name) for name in keep}, lru_cache(4096)(canonical)
     for batch in _batches(items):
         values = [
             RawInput("row", value) if is_text else value
@@ -161,8 +161,11 @@ def _scores(
         for source, value, _ in batch:
             kept = {}
             if wanted and isinstance(value, dict):
+                spelled = {loose(name): name for name in value}
                 kept = {
-                    wanted[key]: cell for n, cell in value.items() if (key := loose(n)) in wanted
+                    name: kept_cell(value[name if name in value else spelled[key]])
+                    for name, key in wanted.items()
+                    if key in spelled
                 }
             outcome = value if isinstance(value, Exception) else next(outcomes)
             scores.append(Score(source, kept, outcome))

@@ -18,8 +18,9 @@ from conceptserve.tables.cells import as_texts
 
 _MOST_TERMS = 50  # that get columns of their own
 _FORMULA_SIGNS = re.compile(r"[=+\-@＝＋－＠]")
-# Where a spreadsheet would start a cell, also one that splits lines at semicolons or tabs.
-_FORMULA = re.compile(rf'(?:^|(?<=[;\t\r\n]))(?=[\s"]*{_FORMULA_SIGNS.pattern})')
+# What a spreadsheet skips before a sign. Each run is matched once, so the time stays linear.
+_BEFORE_A_SIGN = re.compile(rf'(?<![\s"])[\s"]*+(?={_FORMULA_SIGNS.pattern})')
+_MARKED_BREAKS = str.maketrans({mark: f"{mark}'" for mark in "\t\r\n"})
 _NEEDS_QUOTES = re.compile('[,"\r\n]')
 _SPECIAL = re.compile(f"{_FORMULA_SIGNS.pattern[:-1]}{_NEEDS_QUOTES.pattern[1:]}")  # either kind
 _NUMBER = re.compile(r"[-+]?\d+(\.\d*)?([eE][-+]?\d+)?")
@@ -45,6 +46,13 @@ def json_line(score: Score) -> str:
     else:
         record |= dataclasses.asdict(outcome)
     return json.dumps(record)
+
+
+def kept_cell(cell: object) -> object:
+    """JSON has no NaN, which becomes None, and no infinities, which become text."""
+    if not isinstance(cell, float | list | dict):
+        return cell
+    return json.loads(json.dumps(cell), parse_constant=lambda name: None if name == "NaN" else name)
 
 
 @contextmanager
@@ -125,5 +133,11 @@ def _as_cells(values: list[Any]) -> list[str]:
 def _escaped(text: str) -> str:
     """An apostrophe keeps a spreadsheet from running text as a formula."""
     if _FORMULA_SIGNS.search(text) and not _NUMBER.fullmatch(text):
-        text = _FORMULA.sub("'", text)
+        text = _BEFORE_A_SIGN.sub(_with_apostrophes, text)
     return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
+
+
+def _with_apostrophes(run: re.Match[str]) -> str:
+    """Marks where a spreadsheet would start a cell, also one that splits at semicolons or tabs."""
+    starts_a_cell = run.start() == 0 or run.string[run.start() - 1] == ";"
+    return "'" * starts_a_cell + run[0].translate(_MARKED_BREAKS)

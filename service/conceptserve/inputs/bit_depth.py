@@ -8,6 +8,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile, PngImagePlugin
 
 from conceptserve.bundle.manifest import FULL_RANGE
+from conceptserve.inputs.image_size import require_short_sides
 
 _DEPTHS = (8, 10, 12, 14, 16)
 _HOT_PIXELS = 10_000  # one value in this many may be a sensor's defect, and says nothing of depth
@@ -76,6 +77,7 @@ def is_wide(image: Image.Image) -> bool:
 
 def low_bits_as_png(image: Image.Image) -> bytes | None:
     """A 16-bit image that uses only the low bits, as a file, since the model must scale it."""
+    require_short_sides(*image.size)
     if not _is_wide_grey(image) or _used_bits(np.atleast_3d(np.asarray(image))) == 16:
         return None
     chunks, file = PngImagePlugin.PngInfo(), io.BytesIO()

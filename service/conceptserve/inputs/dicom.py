@@ -17,6 +17,7 @@ from pydicom.tag import Tag
 
 from conceptserve.errors import InvalidInputError
 from conceptserve.inputs.dicom_levels import shown_levels
+from conceptserve.inputs.image_size import require_short_sides
 
 # The groups that describe the pixels and hold them, and the few other elements that are needed.
 _TAGS: list[int] = [
@@ -47,6 +48,7 @@ class DicomFile:
             self.pixel_count: int = dataset.Rows * dataset.Columns
             if self.pixel_count > max_pixels:
                 raise Image.DecompressionBombError
+            require_short_sides(dataset.Columns, dataset.Rows)
             self._decoder = _decoder_for(dataset)
 
     def shown(self) -> Image.Image:

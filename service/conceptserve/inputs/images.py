@@ -14,8 +14,8 @@ from conceptserve.errors import InvalidInputError
 from conceptserve.files import is_dicom_data
 from conceptserve.inputs.bit_depth import WideFile, read_wide
 from conceptserve.inputs.colours import as_shown
+from conceptserve.inputs.image_size import MAX_PIXELS, require_short_sides
 
-MAX_PIXELS = 80_000_000
 # Pillow knows dozens more, some of which run other programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
 _EXPECTED = "expected a JPEG, PNG, WebP, AVIF, HEIC, GIF, BMP, TIFF, PNM or DICOM file"
@@ -49,6 +49,7 @@ def decode_pixels(data: bytes, shape: tuple[int, int, int], spec: ImageSpec) -> 
             f"got {height} × {width} pixels of {channels} channels; expected 1, 3 or 4 channels, "
             f"and from one pixel to {MAX_PIXELS // 10**6} megapixels"
         )
+    require_short_sides(width, height)
     if len(data) != height * width * channels:
         raise InvalidInputError(
             f"got {len(data)} bytes; expected {height * width * channels}, one for each of "
@@ -111,6 +112,7 @@ def _open_with_pillow(data: bytes, at_least: int, white_level: int | None) -> Op
         width, height = image.size
         if width * height > MAX_PIXELS:
             raise Image.DecompressionBombError
+        require_short_sides(width, height)
         # For HEIC, draft() would pick the thumbnail, which may be out of date after an edit.
         reduced = image.format != "HEIF" and image.draft(None, (at_least, at_least))
         with _turn_to_decode(image.width * image.height):
@@ -147,6 +149,7 @@ def _turn_to_decode(pixel_count: int) -> AbstractContextManager[object]:
 
 def shown_upright(image: Image.Image, png_depth: int = 8) -> Image.Image:
     """A copy with its EXIF rotation and colours applied, as a viewer shows it."""
+    require_short_sides(*image.size)
     if image.mode == "F" or (image.mode == "I" and image.format != "PPM"):
         raise InvalidInputError(
             "got floating-point or signed pixels, which have no set white level; "

@@ -20,10 +20,14 @@ MISSING_WORDS = frozenset(
 # These mean "missing" only in a numeric column. As categories they may be real values, such as the
 # garage type "None".
 _NO_NUMBER = MISSING_WORDS | {"none", "nil", "missing", "unknown", "-", "--", "–", "—", ".", ".."}
+# Normalising takes quadratic time on a run of combining marks, and can make text 18 times longer.
+_MAX_NORMALISED = 1000  # characters
 
 
 def canonical(text: str) -> str:
     """The form in which column names, categories and labels are compared."""
+    if len(text) > _MAX_NORMALISED and len(text := text.strip()) > _MAX_NORMALISED:
+        return text
     return " ".join(unicodedata.normalize("NFKC", text).split()).casefold()
 
 

@@ -11,6 +11,7 @@ from conceptserve.tables.notations import interpretations, is_number
 from conceptserve.tables.records import Record
 
 _MIN_SCALE = 5  # columns, and rows; fewer numbers may be in order by chance
+_MAX_DIGITS = 100  # of an integer that names a column; int() raises on several thousand
 
 
 def find_header(sample: Sequence[Record], expected: Collection[str]) -> int:
@@ -60,7 +61,8 @@ def looks_like_data(header: Record, rows: Sequence[Record]) -> bool:
     if numeric := _numeric_columns(rows):
         numbers = [cells[index] for index in numeric if not is_missing_number(cells[index])]
         numbers_above = [cell for cell in numbers if is_number(cell)]
-        if len(numbers_above) > 1 and all(cell.isdecimal() for cell in numbers_above):
+        are_integers = all(cell.isdecimal() and len(cell) <= _MAX_DIGITS for cell in numbers_above)
+        if len(numbers_above) > 1 and are_integers:
             steps = {int(b) - int(a) for a, b in pairwise(numbers_above)}
             if len(steps) == 1 and min(steps) > 0 and (len(numbers_above) > 2 or steps == {1}):
                 return False
@@ -90,9 +92,10 @@ def _is_a_scale(cells: Sequence[str], rows: Sequence[Record], numeric: Sequence[
 
     if len(numeric) < _MIN_SCALE or len(rows) < _MIN_SCALE:
         return False
+    is_numeric = set(numeric).__contains__
     for index, cell in enumerate(cells):
         below = [row.cells[index] for row in rows]
-        numbers = [value(one) for one in below if is_number(one)] if index in numeric else []
+        numbers = [value(one) for one in below if is_number(one)] if is_numeric(index) else []
         if cell in below or (numbers and min(numbers) <= value(cell) <= max(numbers)):
             return False
     steps = [value(cells[b]) - value(cells[a]) for a, b in pairwise(numeric)]
