@@ -15,6 +15,7 @@ from conceptserve.cli.evaluate import evaluate
 from conceptserve.cli.predict import predict
 from conceptserve.cli.revising import disable, enroll, rename, revise
 from conceptserve.cli.serve import serve
+from conceptserve.cli.stopping import cleaning_up_on_signals
 from conceptserve.cli.training import export, train
 from conceptserve.cli.verify import verify
 from conceptserve.cli.versions import models, rollback
@@ -55,7 +56,8 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may not be able to encode class names
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app()
+        with cleaning_up_on_signals():
+            app()
     except ConceptServeError as error:
         sys.exit(f"error: {error}")
     except OSError as error:

@@ -114,12 +114,33 @@ def _json_row(text: str | bytes) -> dict[str, object] | InvalidInputError:
 
 def _parse_json(text: str | bytes) -> object:
     try:
-        return json.loads(text)
+        return json.loads(text, object_pairs_hook=_json_object)
     except (ValueError, RecursionError) as error:
         raise InvalidInputError(f"not valid JSON: {error}") from error
 
 
+class _AmbiguousObject(dict[str, object]):
+    """A JSON object that gives one name two values. It fails as a row, and the others are read."""
+
+    repeated: str
+
+
+def _json_object(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    if len(last := dict(pairs)) < len(pairs):
+        for name, value in pairs:
+            if value is not last[name] and value != last[name]:
+                ambiguous = _AmbiguousObject(last)
+                ambiguous.repeated = name
+                return ambiguous
+    return last
+
+
 def _as_row(parsed: object) -> dict[str, object] | InvalidInputError:
+    if isinstance(parsed, _AmbiguousObject):
+        return InvalidInputError(
+            f"got {quoted(parsed.repeated)} twice, with different values; expected one value for "
+            "each column. Leave one out"
+        )
     if isinstance(parsed, dict):
         return parsed
     return InvalidInputError(f"got {quoted(parsed)}; expected an object by column name")

@@ -5,8 +5,10 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from contextlib import suppress
+from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
 from conceptserve.errors import InvalidInputError
 from conceptserve.tables.records import Decimal, Record
@@ -20,6 +22,9 @@ _BYTE_ORDER_MARKS = (
     *((mark, "UTF-16") for mark in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)),
 )
 _SAMPLE = 200  # lines
+# The lines of a real cell, such as an address, may by chance each have a row's count of delimiters.
+# In a table of at least this many columns, they don't for this many delimiters.
+_WIDTH_BEYOND_CHANCE, _DELIMITERS_BEYOND_CHANCE = 4, 10
 _UNDECODED = re.compile("[\udc80-\udcff]")
 # Text that is really UTF-8. Windows-1252 can be valid UTF-8 by chance, as in "É\xa0", but then it
 # decodes to a single unusual character.
@@ -37,40 +42,61 @@ class DelimitedFile:
     def __init__(self, path: Path) -> None:
         self._path, self._encoding = path, _find_encoding(path)
         sample = list(islice(self._lines(), _SAMPLE))
-        if any("\0" in line for line in sample):
-            raise InvalidInputError(
-                f"{path} is not text; expected a CSV, .xlsx or Parquet file, unpacked"
-            )
-        self._delimiter = max(_DELIMITERS, key=lambda mark: _consistent_records(sample, mark))
-        if not _consistent_records(sample, self._delimiter):
+        widths = {mark: _usual_width(sample, mark) for mark in _DELIMITERS}
+        self._delimiter = max(_DELIMITERS, key=lambda mark: widths[mark].records)
+        if not widths[self._delimiter].records:
             self._delimiter = ","
+        self._width = widths[self._delimiter].cells
         self.usual_decimal = _USUAL_DECIMAL.get(self._delimiter)
         self.notes = [self._encoding] if self._encoding != "utf-8-sig" else []
         self.notes += [_DELIMITERS[self._delimiter]] if self._delimiter != "," else []
 
     def records(self) -> Iterator[Record]:
-        lines: list[str] = []  # of the current record
+        """A line with a stray quotation mark fails alone, and the lines after it are read again."""
+        number, rest, lines = 1, self._lines(), list[str]()
+        while True:
+            # The last line that a stray mark took in may itself open a cell of several lines.
+            parsed = self._parsed(chain(lines[-1:], rest))
+            for lines, cells in parsed:
+                if len(lines) > 1 and (cells is None or self._has_stray_quote(lines, cells)):
+                    break
+                if record := _record(number, lines, cells):
+                    yield record
+                number += len(lines)
+            else:
+                return
+            yield Record(number, [], _unclosed_quote(f"to line {number + len(lines) - 1}"))
+            yield from self._each_alone(lines[1:-1], number + 1)
+            number += len(lines) - 1
+
+    def _each_alone(self, lines: list[str], first: int) -> Iterator[Record]:
+        """Reading on from each of these lines could take quadratic time."""
+        for number, line in enumerate(lines, start=first):
+            taken, cells = next(self._parsed([line, "\n"]))
+            if len(taken) > 1:
+                yield Record(number, [], _unclosed_quote("past the end of the line"))
+            elif record := _record(number, taken, cells):
+                yield record
+
+    def _parsed(self, source: Iterable[str]) -> Iterator[tuple[list[str], list[str] | None]]:
+        """Each record's lines and its cells, or None if a cell is too long for the csv module."""
+        lines: list[str] = []
 
         def recorded_lines() -> Iterator[str]:
-            for line in self._lines():
+            for line in source:
                 lines.append(line)
                 yield line
 
         reader = csv.reader(recorded_lines(), delimiter=self._delimiter, skipinitialspace=True)
         while True:
-            number = reader.line_num + 1
-            lines.clear()
+            lines = []
             try:
-                cells = next(reader)
+                cells: list[str] | None = next(reader)
             except StopIteration:
                 return
-            except csv.Error:  # a cell of over 131,072 characters
-                yield Record(number, [], _unclosed_quote(reader.line_num))
-                continue
-            if len(lines) > 1 and self._has_stray_quote(lines, cells):
-                yield Record(number, [], _unclosed_quote(reader.line_num))
-            elif any(cells := list(map(str.strip, cells))):
-                yield Record(number, cells)
+            except csv.Error:
+                cells = None
+            yield lines, cells
 
     def _has_stray_quote(self, lines: list[str], cells: list[str]) -> bool:
         """Whether a multi-line record is really several rows, joined by a stray quotation mark."""
@@ -78,9 +104,20 @@ class DelimitedFile:
             next(csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True, strict=True))
         except csv.Error:
             return True
+        if self._are_whole_rows(lines, cells):
+            return True
         # Two cells that each hold only a quotation mark (a ditto mark) parse as one quoted cell.
         ends = (self._delimiter, "\n", "\r")
         return any(c.startswith(ends) and c.endswith(ends) and self._delimiter in c for c in cells)
+
+    def _are_whole_rows(self, lines: list[str], cells: list[str]) -> bool:
+        """Two stray marks can pair up as valid CSV, as in "Dream and a later 5'11"."""
+        per_row = self._width - 1
+        if not per_row or any(ln.count(self._delimiter) != per_row for ln in lines if ln.strip()):
+            return False
+        enclosed = sum(cell.count(self._delimiter) for cell in cells)
+        is_certain = self._width >= _WIDTH_BEYOND_CHANCE and enclosed >= _DELIMITERS_BEYOND_CHANCE
+        return is_certain or len(cells) != self._width
 
     def _lines(self) -> Iterator[str]:
         try:
@@ -93,20 +130,32 @@ class DelimitedFile:
             ) from error
 
 
-def _unclosed_quote(last_line: int) -> str:
-    return (
-        f'a quotation mark opens a cell that runs to line {last_line}; close it, or write it as ""'
-    )
+def _record(number: int, lines: list[str], cells: list[str] | None) -> Record | None:
+    """None if all its cells are empty."""
+    if "\0" in "".join(lines):
+        return Record(number, [], "got a NUL character; expected text. Remove it")
+    if cells is None:
+        most = csv.field_size_limit()
+        return Record(number, [], f"got a cell of over {most:,} characters; shorten it")
+    return Record(number, cells) if any(cells := list(map(str.strip, cells))) else None
 
 
-def _consistent_records(sample: Iterable[str], delimiter: str) -> int:
-    """How many records have the most common number of cells, ignoring those with only one."""
-    try:
+def _unclosed_quote(reach: str) -> str:
+    return f'a quotation mark opens a cell that runs {reach}; close it, or write it as ""'
+
+
+class _Width(NamedTuple):
+    cells: int = 1
+    records: int = 0  # that have this many cells
+
+
+def _usual_width(sample: Iterable[str], delimiter: str) -> _Width:
+    """The most common number of cells in a record, ignoring records with only one."""
+    widths: Counter[int] = Counter()
+    with suppress(csv.Error):  # the records before a cell that is too long still count
         records = csv.reader(sample, delimiter=delimiter, skipinitialspace=True)
-        widths = Counter(len(cells) for cells in records if len(cells) > 1)
-    except csv.Error:
-        return 0
-    return max(widths.values(), default=0)
+        widths.update(len(cells) for cells in records if len(cells) > 1)
+    return _Width(*widths.most_common(1)[0]) if widths else _Width()
 
 
 def _find_encoding(path: Path) -> str:
@@ -120,15 +169,19 @@ def _find_encoding(path: Path) -> str:
     if max(even, odd) > len(start) // 8 + 4 * min(even, odd):
         return "UTF-16-BE" if even > odd else "UTF-16-LE"
 
-    good = bad = foreign = 0  # the first line number of each kind
+    good = bad = foreign = nul = 0  # the first line number of each kind
     with path.open(encoding="utf-8", errors="surrogateescape") as text:
         for number, line in enumerate(text, start=1):
-            if "\0" in line:
-                return "latin-1"  # decodes anything, so the caller can reject the file as binary
+            nul = nul or number * ("\0" in line)
             if not line.isascii():
                 good = good or number * bool(_DECODED.search(line))
                 bad = bad or number * bool(_UNDECODED.search(line))
                 foreign = foreign or number * bool(_OTHER_SCRIPT.search(line))
+            if nul == 1 or (nul and bad):  # otherwise only the row with the NUL fails
+                raise InvalidInputError(
+                    f"{path} is not text, since line {nul} has a NUL character; expected a CSV, "
+                    ".xlsx or Parquet file, unpacked"
+                )
     if foreign:
         raise InvalidInputError(
             f"{path}, line {foreign}: the text is not UTF-8, UTF-16 or Windows-1252; {_RESAVE}"
