@@ -20,7 +20,7 @@ _SHOWN = 100
 
 
 def verify(
-    logs: Annotated[list[Path], typer.Argument(help="Decision logs, oldest first.")],
+    logs: Annotated[list[Path], typer.Argument(help="Decision logs, in any order.")],
     models: Annotated[
         Path | None, typer.Option(help="The directory that was served, to check the log against.")
     ] = None,
@@ -52,12 +52,11 @@ def verify(
     hints = hints_from(columns, decimal, sheet)
     verifier = Verifier(models, lambda: _each_input(inputs or [], hints))
     shown: list[dict[str, str]] = []
-    for log in logs:
-        for problem in verifier.check(log):
-            if len(shown) < _SHOWN:
-                shown.append(dataclasses.asdict(problem))
-                if not as_json:
-                    typer.echo(f"{problem.where}: {problem.message}")
+    for problem in verifier.check(*logs):
+        if len(shown) < _SHOWN:
+            shown.append(dataclasses.asdict(problem))
+            if not as_json:
+                typer.echo(f"{problem.where}: {problem.message}")
     tally = verifier.tally
     problems = tally.problems.total()
     if not tally.records:

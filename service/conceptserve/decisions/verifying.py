@@ -20,6 +20,7 @@ from conceptserve.decisions.consistency import (
     check_consistency,
     parse_record,
 )
+from conceptserve.decisions.sequences import Sequences
 from conceptserve.errors import ConceptServeError, InvalidInputError, quoted
 from conceptserve.explain.readings import UNKNOWN, reading
 from conceptserve.inputs.raw import Input, raw_input
@@ -56,27 +57,30 @@ class Verifier:
                     self._bundles[sha256 := file_sha256(path / MANIFEST_FILE)] = path
                     self._locations.add((sha256, name, version))
         self._inputs = inputs
-        self._last: dict[str, int] = {}  # each writer's last sequence number
+        self._sequences = Sequences()
         self._model = lru_cache(8)(self._load)
 
-    def check(self, log: Path) -> Iterator[Problem]:
-        """Call this on rotated files oldest first."""
-        with log.open("rb") as lines:
-            for number, line in enumerate(lines, start=1):
-                for mismatch in self._check_line(line) if line.strip() else ():
-                    self.tally.problems[mismatch.kind] += 1
-                    yield Problem(f"{log}, line {number}", mismatch.kind, str(mismatch))
+    def check(self, *logs: Path) -> Iterator[Problem]:
+        """Takes all the files of a rotated log at once, in any order."""
+        for where, mismatch in self._mismatches(logs):
+            self.tally.problems[mismatch.kind] += 1
+            yield Problem(where, mismatch.kind, str(mismatch))
 
-    def _check_line(self, line: bytes) -> Iterator[MismatchError]:
+    def _mismatches(self, logs: Iterable[Path]) -> Iterator[tuple[str, MismatchError]]:
+        for log in logs:
+            with log.open("rb") as lines:
+                for number, line in enumerate(lines, start=1):
+                    where = f"{log}, line {number}"
+                    for mismatch in self._check_line(line, where) if line.strip() else ():
+                        yield where, mismatch
+            self._sequences.end_file()
+        yield from self._sequences.between_files()
+
+    def _check_line(self, line: bytes, where: str) -> Iterator[MismatchError]:
         self.tally.records += 1
         try:
             record = parse_record(line)
-            last = self._last.get(record.writer, record.sequence - 1)
-            self._last[record.writer] = record.sequence
-            if record.sequence > last + 1:
-                yield MismatchError("gap", f"{record.sequence - last - 1} records are missing")
-            elif record.sequence <= last:
-                yield MismatchError("gap", "the record is repeated or out of order")
+            yield from self._sequences.add(record.writer, record.sequence, where)
             check_consistency(record)
             if not self._has_models:
                 return
@@ -86,9 +90,8 @@ class Verifier:
             predictor, inputs = model
             names = [record.model, ""] if record.model == predictor.bundle.name else [record.model]
             if not any((record.model_sha256, n, record.version) in self._locations for n in names):
-                raise MismatchError(
-                    "model", f"that bundle is not {quoted(record.model)} version {record.version}"
-                )
+                claimed = f"{quoted(record.model)} version {quoted(record.version)}"
+                raise MismatchError("model", f"that bundle is not {claimed}")
             _check_constants(record, predictor)
             if record.input_sha256 in inputs:
                 self.tally.rerun += 1
@@ -150,7 +153,7 @@ def _check_constants(record: Record, predictor: Predictor) -> None:
     for term in explanation.terms:
         index = term.concept_id
         if not 0 <= index < len(manifest.concepts):
-            raise MismatchError("model", f"the model has no concept {index}")
+            raise MismatchError("model", f"the model has no concept {quoted(index)}")
         concept = manifest.concepts[index]
         if (concept.name, concept.group) != (term.concept_name, term.group):
             raise MismatchError("model", f"concept {index} is not {quoted(term.concept_name)}")
