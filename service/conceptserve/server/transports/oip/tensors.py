@@ -20,6 +20,7 @@ _DATATYPES = {
     "FP64": ("<f8", "fp64_contents"),
     "BYTES": ("O", "bytes_contents"),
 }
+_MAX_RAW_ELEMENTS = 2**20  # of a BYTES tensor; enough for the largest batch of 256 columns
 
 
 def read_inputs(request: Any) -> dict[str, np.ndarray]:
@@ -64,25 +65,32 @@ def _array(tensor: Any, raw: bytes | None) -> np.ndarray:
     if len(shape) > 5 or min(shape, default=1) < 1:
         raise InvalidInputError(f"got the shape {list(shape)}; expected up to 5 sizes of 1 or more")
     count = math.prod(shape)
+    if raw is not None and layout == "O" and count > _MAX_RAW_ELEMENTS:
+        raise InvalidInputError(
+            f"got the shape {list(shape)}; expected at most {_MAX_RAW_ELEMENTS:,} BYTES values. "
+            "Send fewer inputs, or one tensor for each column"
+        )
     try:
         if raw is None:
-            array = np.array(getattr(tensor.contents, field)[:], layout)
+            with np.errstate(over="raise"):  # FP16 arrives in a field of float32
+                array = np.array(getattr(tensor.contents, field)[:], layout)
         elif layout == "O":
             array = np.array(list(_elements(raw, count)), layout)
         else:
             array = np.frombuffer(raw, layout)
-    except (ValueError, OverflowError):
+    except (ValueError, OverflowError, FloatingPointError):
         raise InvalidInputError(f"got contents that are not {tensor.datatype} values") from None
     if array.size != count:
+        more = " or more" * (raw is not None and layout == "O" and array.size > count)
         raise InvalidInputError(
-            f"got {array.size} values; expected {count}, for the shape {list(shape)}"
+            f"got {array.size} values{more}; expected {count}, for the shape {list(shape)}"
         )
     return array.reshape(shape)
 
 
 def _elements(raw: bytes, most: int) -> Iterator[bytes]:
     end = 0
-    for _ in range(min(most, 2**16) + 1):  # read one extra, to detect a wrong shape
+    for _ in range(most + 1):  # read one extra, to detect a wrong shape
         if end == len(raw):
             return
         start = end + 4
