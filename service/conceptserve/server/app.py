@@ -25,10 +25,12 @@ from conceptserve.server.telemetry.metrics import Metrics
 from conceptserve.server.telemetry.monitoring import MonitoringServer
 from conceptserve.server.transports.credentials import Credentials, warn_if_exposed
 from conceptserve.server.transports.grpc_server import GrpcTransport
+from conceptserve.server.transports.hosts import metrics_host_check
 from conceptserve.server.transports.http.api import Api
 from conceptserve.server.transports.http.explorer import Explorer
 from conceptserve.server.transports.http.transport import HttpTransport
 from conceptserve.server.transports.oip.service import InferenceService
+from conceptserve.server.transports.open_files import raise_file_limit
 from conceptserve.server.transports.receiver import Receiver
 
 _CREDENTIALS_SECONDS = 1
@@ -75,7 +77,7 @@ async def running(
         monitoring = (
             reporter(metrics, health)
             if reporter
-            else MonitoringServer(metrics.registry, health, settings.host, settings.metrics_port)
+            else MonitoringServer(metrics.registry, health, settings, metrics_host_check(settings))
         )
         stack.callback(monitoring.stop)
         decisions = None
@@ -126,6 +128,7 @@ def serve_in_this_process(settings: Settings, reporter: Reporter | None = None) 
     else:
         from uvloop import run  # uses about a fifth less CPU for each call
 
+    raise_file_limit()
     metrics = Metrics()
     with logging_to_stderr(settings, metrics.lost_log_lines.inc):
         run(_until_signalled(settings, metrics, reporter))

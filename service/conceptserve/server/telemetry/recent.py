@@ -11,7 +11,7 @@ from conceptserve.predictor import Predictor
 _CAPACITY = 1000
 _MIN_INPUTS = 200  # with fewer, sampling noise looks like drift
 _MAX_AGE_SECONDS = 24 * 3600
-_REPORTED_CONCEPTS = 5
+REPORTED_CONCEPTS = 5
 
 
 class RecentActivations:
@@ -41,5 +41,5 @@ class RecentActivations:
         recent = recent[np.isfinite(recent).all(1)]
         if not self._profile or len(recent) < _MIN_INPUTS:
             return []
-        shifts = self._profile.shifts(recent, _REPORTED_CONCEPTS)
+        shifts = self._profile.shifts(recent, REPORTED_CONCEPTS)
         return [(self._names[shift.concept_id], shift) for shift in shifts]

@@ -7,7 +7,7 @@ from conceptserve.protocol.limits import MB
 from conceptserve.server.settings import Settings
 from conceptserve.server.telemetry.calls import Call
 from conceptserve.server.transports.credentials import Credentials
-from conceptserve.server.transports.uploads import UploadLimiter
+from conceptserve.server.transports.uploads import MAX_UNREAD, UploadLimiter
 
 
 class Receiver:
@@ -20,6 +20,7 @@ class Receiver:
         # Requests that declare a large size have a separate queue.
         self._uploads = UploadLimiter(slots=8, slot_seconds=0.1, max_slow=64)
         self._large_uploads = UploadLimiter(slots=2, slot_seconds=1, max_slow=16)
+        self._starts = UploadLimiter(slots=MAX_UNREAD, slot_seconds=1, max_slow=64)
 
     def authorise(self, authorization: str) -> None:
         if not self._accepting:
@@ -38,6 +39,10 @@ class Receiver:
         call.size = len(body)
         return body
 
+    async def receive_start(self, read: Callable[[], Awaitable[object]]) -> None:
+        """Runs a `read` that stops after a few kilobytes. It takes no slot, and so never waits."""
+        await self._starts.receive(read)
+
     def too_large(self, size: int) -> LimitError:
         return LimitError(
             f"the request is {size / MB:.1f} MiB, over the limit of {self.max_bytes // MB}; "
@@ -46,5 +51,5 @@ class Receiver:
 
     def close(self) -> None:
         self._accepting = False
-        self._uploads.close()
-        self._large_uploads.close()
+        for limiter in (self._starts, self._uploads, self._large_uploads):
+            limiter.close()

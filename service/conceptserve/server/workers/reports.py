@@ -5,6 +5,9 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from prometheus_client import Metric
+from prometheus_client.samples import Sample
+
+from conceptserve.server.telemetry.recent import REPORTED_CONCEPTS
 
 # How each gauge is merged. Other gauges take the maximum. Counters and histograms are summed.
 _GAUGES: dict[str, Callable[[list[float]], float]] = {
@@ -42,4 +45,15 @@ def merge_metrics(families: Iterable[Metric]) -> list[Metric]:
         if kinds[name].type == "gauge":
             combine = _GAUGES.get(name, max)
         kinds[name].add_sample(series, dict(labels), combine(found))
+    if drift := kinds.get("conceptserve_concept_drift"):
+        drift.samples = _most_moved(drift.samples)
     return list(kinds.values())
+
+
+def _most_moved(samples: list[Sample]) -> list[Sample]:
+    """Each worker names its own few concepts, and two may see one move in opposite directions."""
+    by_model: defaultdict[str, dict[str, Sample]] = defaultdict(dict)
+    for sample in sorted(samples, key=lambda one: -one.value):
+        if len(kept := by_model[sample.labels["model"]]) < REPORTED_CONCEPTS:
+            kept.setdefault(sample.labels["concept"], sample)
+    return [sample for kept in by_model.values() for sample in kept.values()]

@@ -22,6 +22,7 @@ from conceptserve.server.settings import Settings
 from conceptserve.server.telemetry.logs import logging_to_stderr
 from conceptserve.server.telemetry.monitoring import MonitoringServer
 from conceptserve.server.transports.credentials import Credentials, warn_if_exposed
+from conceptserve.server.transports.hosts import metrics_host_check
 from conceptserve.server.workers.handle import Worker
 from conceptserve.server.workers.reports import merge_metrics
 
@@ -54,7 +55,7 @@ def supervise(settings: Settings) -> None:
         pool = WorkerPool(replace(settings, grpc_port=grpc_port, http_port=http_port))
         registry = CollectorRegistry()
         registry.register(pool)
-        monitoring = MonitoringServer(registry, pool, host, settings.metrics_port)
+        monitoring = MonitoringServer(registry, pool, settings, metrics_host_check(settings))
         stack.callback(monitoring.stop)
 
         def on_signal(number: int, _: object) -> None:

@@ -1,14 +1,12 @@
 """The routes over HTTP/1.1, with the same limits, authorisation and logging as gRPC."""
 
-import asyncio
-import logging
 import math
 from collections.abc import Sequence
 from functools import partial
 from time import monotonic
 from weakref import WeakKeyDictionary
 
-from aiohttp import web
+from aiohttp import StreamReader, web
 from aiohttp.http_exceptions import HttpProcessingError
 from grpc import StatusCode
 
@@ -25,6 +23,7 @@ from conceptserve.server.ports import bind_socket, http_url
 from conceptserve.server.settings import Settings
 from conceptserve.server.telemetry.calls import Call, CallTracker, public_error
 from conceptserve.server.transports.http.api import HttpRequest, Route
+from conceptserve.server.transports.http.connections import Connections
 from conceptserve.server.transports.http.explorer import page_files
 from conceptserve.server.transports.http.origins import OriginChecker
 from conceptserve.server.transports.receiver import Receiver
@@ -32,6 +31,7 @@ from conceptserve.server.transports.receiver import Receiver
 TIMEOUT_HEADER = "x-timeout-seconds"
 
 _FLUSH_SECONDS = 6  # for the last replies to reach their clients
+_START_BYTES = 2**16  # of a body, which are read without a slot
 _HTTP_STATUSES = {
     StatusCode.INVALID_ARGUMENT: 400,
     StatusCode.UNAUTHENTICATED: 401,
@@ -79,31 +79,22 @@ class HttpTransport:
             settings.host, settings.http_port, "--http-port", settings.workers > 1
         )
         self.url = http_url(settings, self._socket.getsockname()[1])
-        # Aiohttp would log malformed requests' contents.
-        silent = logging.Logger("http", logging.CRITICAL)
-        self._server = web.Server(
-            self._handle,
-            handler_cancellation=True,
-            access_log=None,
-            logger=silent,
-            keepalive_timeout=75,
-            auto_decompress=False,  # a small body must not unpack past the limit
-        )
+        self._server = Connections(self._handle)
 
     async def start(self) -> None:
-        self._listener = await asyncio.get_running_loop().create_server(
-            self._server, sock=self._socket, ssl=self._tls, backlog=1024
-        )
+        self._server.listen(self._socket, self._tls)
 
     async def stop(self) -> None:
         """Closes the port, and cancels any calls that remain after a while."""
-        self._listener.close()
+        await self._server.stop_listening()
+        self._socket.close()
         self._server.pre_shutdown()
         # aiohttp waits this long twice: for the calls to finish, and then for their cancellation.
         await self._server.shutdown(0.01 if self._calls.active else _FLUSH_SECONDS / 2)
 
     async def _handle(self, request: web.BaseRequest) -> web.Response:
         path, verb = request.path, "GET" if request.method == "HEAD" else request.method
+        self._server.call_began(protocol := request.protocol)
         try:
             self._origins.check(request.headers, opens_the_page=path == "/")
             if path in self._files:
@@ -113,8 +104,11 @@ class HttpTransport:
             route, names = self._find(verb, path)
         except ConceptServeError as error:
             return _error_response(error, "")
-        response = await self._call(route, names, request)
-        limit, now = self._settings.max_connection_seconds, monotonic()
+        else:
+            response = await self._call(route, names, request)
+        finally:
+            self._server.call_ended(protocol, now := monotonic())
+        limit = self._settings.max_connection_seconds
         if limit and now - self._first_seen.setdefault(request.task, now) > limit:
             response.force_close()
         return response
@@ -154,21 +148,34 @@ class HttpTransport:
     async def _body(self, request: web.BaseRequest, call: Call) -> bytes:
         if (encoding := request.headers.get("Content-Encoding", "identity")) != "identity":
             raise InvalidInputError(f"got the Content-Encoding {quoted(encoding)}; expected none")
-        declared_size = request.content_length or 0
-        return await self._receiver.receive(call, declared_size, partial(self._read, request))
-
-    async def _read(self, request: web.BaseRequest) -> bytes:
-        if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
-            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        body = bytearray()
+        receiver, content, size = self._receiver, request.content, request.content_length or 0
+        if size > receiver.max_bytes:
+            raise receiver.too_large(size)
         try:
-            while chunk := await request.content.readany():
-                body += chunk
-                if len(body) > self._receiver.max_bytes:
-                    raise self._receiver.too_large(len(body))
+            if size and content.is_eof():  # usually a small body arrives with its headers
+                call.size = size
+                return content.read_nowait()
+            if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
+                request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            # Only a sender that has sent this much takes a slot, so those that stall take none.
+            body = bytearray()
+            await receiver.receive_start(partial(self._read, content, body, _START_BYTES))
+            if not content.at_eof():
+                return await receiver.receive(call, size, partial(self._read_all, content, body))
         except (HttpProcessingError, web.RequestPayloadError, ConnectionError):
             raise InvalidInputError("the body ended early; send the request again") from None
+        call.size = len(body)
         return bytes(body)
+
+    async def _read_all(self, content: StreamReader, body: bytearray) -> bytes:
+        await self._read(content, body, math.inf)
+        return bytes(body)
+
+    async def _read(self, content: StreamReader, body: bytearray, enough: float) -> None:
+        while len(body) < enough and (chunk := await content.readany()):
+            body += chunk
+            if len(body) > self._receiver.max_bytes:
+                raise self._receiver.too_large(len(body))
 
 
 def _seconds(text: str) -> float:
