@@ -19,8 +19,10 @@ import conceptserve
 from benchmarks.speed.load import Endpoint, drive
 from conceptserve.bundle.reading import open_bundle
 from conceptserve.bundle.replay import REPLAY_TOLERANCES
+from conceptserve.protocol.packed import fill
 from conceptserve.protocol.reading import read_prediction
 from conceptserve.protocol.requests import input_message
+from conceptserve.protocol.table_reading import read_table
 from conceptserve.runtime.cores import usable_cores
 from conceptserve.server.transports.oip.messages import message
 from conceptserve.v1 import prediction_pb2 as pb
@@ -63,7 +65,10 @@ class Work:
         return [np.arange(start, start + rows) % len(self.inputs) for start in starts]
 
     def check(self, index: int, reply: pb.PredictResponse) -> None:
-        got, expected = read_prediction(reply), self.expected[index]  # which checks the sum
+        self._compare(index, read_prediction(reply))  # which checks the sum
+
+    def _compare(self, index: int, got: conceptserve.Prediction) -> None:
+        expected = self.expected[index]
         if not self._is_exact:
             best = expected.explanation.logit
             assert abs(got.explanation.logit - best) <= REPLAY_TOLERANCES["tf32"] * max(
@@ -97,10 +102,42 @@ class Work:
             for index, one in zip(batches[turn], replies, strict=True):
                 self.check(index, one)
 
-        method = "PredictBatch" if rows > 1 else "Predict"
-        url = f"http://{address}/conceptserve.v1.PredictionService/{method}"
+        url = _url(address, "PredictBatch" if rows > 1 else "Predict")
         bodies = [request.SerializeToString() for request in requests]
         return Endpoint(url, bodies, check, headers=_SAME_ID, rows=rows)
+
+    def by_column(self, address: str, rows: int) -> Endpoint:
+        names = [column.name for column in self.bundle.manifest.input.columns]
+        batches, bodies = self.batches(rows), []
+        for batch in batches:
+            request = pb.PredictTableRequest(model=self.bundle.name)
+            for name, values in zip(names, self.inputs[batch].T, strict=True):
+                fill(request.columns.add(name=name).floats, values)
+            bodies.append(request.SerializeToString())
+
+        def check(turn: int, reply: bytes) -> None:
+            answers = read_table(pb.PredictTableResponse.FromString(reply))  # which checks the sums
+            for index, one in zip(batches[turn], answers, strict=True):
+                self._compare(index, one)
+
+        return Endpoint(_url(address, "PredictTable"), bodies, check, headers=_SAME_ID, rows=rows)
+
+    def on_streams(self, address: str, rows: int) -> Endpoint:
+        """Each call is a stream of this many single rows."""
+        singles, batch = self.ours(address).bodies, self.batches(rows)[0]
+
+        def check(_: int, replies: list[bytes]) -> None:
+            for index, reply in zip(batch, replies, strict=True):
+                self.check(index, pb.PredictResult.FromString(reply).prediction)
+
+        url, bodies = _url(address, "PredictStream"), [[singles[index] for index in batch]]
+        return Endpoint(url, bodies, check, headers=_SAME_ID, rows=rows)
+
+    def empty_handler(self, port: int) -> Endpoint:
+        def check(_: int, reply: bytes) -> None:
+            assert reply == b"ok"
+
+        return Endpoint(f"http://127.0.0.1:{port}/Bare/Empty", self.ours("").bodies, check)
 
     def over_http(self, url: str) -> Endpoint:
         rows = [{"input": {"features": {"values": row.tolist()}}} for row in self.inputs]
@@ -143,6 +180,10 @@ class Work:
             tensor = request.inputs.add(name="x", datatype="BYTES", shape=[1])
             tensor.contents.bytes_contents.append(data)
         return request.SerializeToString()
+
+
+def _url(address: str, method: str) -> str:
+    return f"http://{address}/conceptserve.v1.PredictionService/{method}"
 
 
 @contextmanager

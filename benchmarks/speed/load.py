@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 import pycurl
@@ -19,8 +20,8 @@ _WARM_UP = 0.15  # of the time, before it
 @dataclass(frozen=True)
 class Endpoint:
     url: str
-    bodies: list[bytes]
-    check: Callable[[int, bytes], None]  # raises unless this is the right reply to that body
+    bodies: list[bytes] | list[list[bytes]]  # a list is the messages of one stream
+    check: Callable[[int, Any], None]  # raises unless this is the right reply to that body
     grpc: bool = True
     headers: list[str] = field(default_factory=list)
     rows: int = 1  # in each body
@@ -74,7 +75,10 @@ def drive(endpoint: Endpoint, callers: int, seconds: float) -> Pace:
         closable.close()
 
     for turn, reply in replies:  # a failed gRPC call has no message, and so fails here too
-        endpoint.check(turn, reply[5:] if endpoint.grpc else reply)
+        if isinstance(endpoint.bodies[turn], list):
+            endpoint.check(turn, _messages(reply))
+        else:
+            endpoint.check(turn, reply[5:] if endpoint.grpc else reply)
     sent, answered = np.array(times).T
     # A call that straddles an end of the period counts for its share inside.
     inside = (answered.clip(start, end) - sent.clip(start, end)) / (answered - sent)
@@ -82,8 +86,19 @@ def drive(endpoint: Endpoint, callers: int, seconds: float) -> Pace:
     return Pace(endpoint.rows * inside.sum() / seconds, 1000 * median)
 
 
-def _framed(message: bytes) -> bytes:
+def _framed(message: bytes | list[bytes]) -> bytes:
+    if isinstance(message, list):
+        return b"".join(map(_framed, message))
     return b"\0" + len(message).to_bytes(4, "big") + message
+
+
+def _messages(reply: bytes) -> list[bytes]:
+    messages, start = [], 0
+    while start < len(reply):
+        end = start + 5 + int.from_bytes(reply[start + 1 : start + 5], "big")
+        messages.append(reply[start + 5 : end])
+        start = end
+    return messages
 
 
 def _handle(endpoint: Endpoint) -> pycurl.Curl:

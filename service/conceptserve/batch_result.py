@@ -58,6 +58,21 @@ class BatchResult:
             return {}
         return {i: one for i, one in enumerate(self.outcomes) if isinstance(one, Exception)}
 
+    def answered_runs(self) -> Iterator[range]:
+        """`rows`, in stretches that leave out any row whose sum failed its check."""
+        start = stop = self.rows.start
+        if type(self.outcomes) is range:
+            stop = self.rows.stop
+        else:
+            for row in (one for one in self.outcomes if isinstance(one, int)):
+                if row > stop:
+                    if stop > start:
+                        yield range(start, stop)
+                    start = row
+                stop = row + 1
+        if stop > start:
+            yield range(start, stop)
+
     def column(self, *path: str) -> Column:
         return select(self.columns, *path)
 
@@ -122,4 +137,6 @@ class _Fields:
         return block[index - start]
 
     def _column(self, path: str) -> Column:
-        return "" if path == "request_id" else self._result.column(*path.split("."))
+        if path == "request_id":  # which only a server's reply has
+            return self._result.columns.fields.get(path, "")
+        return self._result.column(*path.split("."))

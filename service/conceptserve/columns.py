@@ -2,7 +2,7 @@
 
 A column is any of these:
 - an array or a list, with a value for each row;
-- a `Struct`, `Repeated`, `Masked` or `Deferred`;
+- a `Struct`, `Repeated`, `Coded`, `Masked` or `Deferred`;
 - anything else, which is then the value of every row.
 """
 
@@ -31,6 +31,13 @@ class Repeated(NamedTuple):
 
     items: Column  # of all the rows, one row after another
     offsets: np.ndarray  # rows + 1: where each row's items start, and where the last row's end
+
+
+class Coded(NamedTuple):
+    """Texts that recur, such as the names of classes."""
+
+    names: np.ndarray  # of str objects
+    indices: np.ndarray  # into the names, for each row
 
 
 class Masked(NamedTuple):
@@ -64,6 +71,9 @@ def to_list(column: Column, start: int, stop: int, build: Builder) -> list[Any]:
     if kind is np.ndarray:
         values: list[Any] = column[start:stop].tolist()
         return values
+    if kind is Coded:
+        names: list[str] = column.names.take(column.indices[start:stop]).tolist()
+        return names
     if kind is Struct:
         fields = column.fields.items()
         return build(column.kind, {name: to_list(c, start, stop, build) for name, c in fields})

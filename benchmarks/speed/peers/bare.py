@@ -20,9 +20,16 @@ async def label(body: bytes, _) -> bytes:
     return found.tobytes()
 
 
+async def empty(body: bytes, _) -> bytes:
+    return b"ok"
+
+
 async def main() -> None:
     server = grpc.aio.server()
-    handlers = {"Label": grpc.unary_unary_rpc_method_handler(label)}
+    handlers = {
+        "Label": grpc.unary_unary_rpc_method_handler(label),
+        "Empty": grpc.unary_unary_rpc_method_handler(empty),
+    }
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("Bare", handlers)])
     server.add_insecure_port(f"127.0.0.1:{os.environ['PORT']}")
     await server.start()

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import cycle
 from types import ModuleType
@@ -14,12 +14,13 @@ from google.protobuf.message import Message
 
 from conceptserve.client.connection import Attempts, CallPolicy, Tls, open_channels
 from conceptserve.client.splitting import Part, SplitBatch
+from conceptserve.client.streaming import async_stream, stream
 from conceptserve.errors import ConceptServeError
 from conceptserve.explain.options import Options
 from conceptserve.inputs.raw import Input
 from conceptserve.protocol.reading import read, read_concept, read_model, read_prediction
 from conceptserve.protocol.requests import input_message, option_fields, request_message
-from conceptserve.results import Concept, ModelInfo, Prediction, Predictions, Rejection
+from conceptserve.results import Concept, ModelInfo, Outcome, Prediction, Predictions, Rejection
 from conceptserve.v1 import prediction_pb2 as pb
 from conceptserve.v1.prediction_pb2_grpc import PredictionServiceStub
 
@@ -44,6 +45,9 @@ class _BaseClient:
         self._policy = CallPolicy(address, timeout, retries, token)
         self._channels = open_channels(self._grpc_api, address, tls, connections)
         self._stubs = cycle([PredictionServiceStub(channel) for channel in self._channels])
+
+    def _stream_method(self) -> Any:
+        return next(self._stubs).PredictStream
 
 
 class Client(_BaseClient):
@@ -88,7 +92,7 @@ class Client(_BaseClient):
         def send(*parts: Part) -> None:
             for part in parts:
                 try:
-                    job.succeeded(part, self._call("PredictBatch", *job.call(part)))
+                    job.succeeded(part, self._call(*job.call(part)))
                 except ConceptServeError as error:
                     send(*job.failed(part, error))
 
@@ -103,6 +107,23 @@ class Client(_BaseClient):
         for future in sending:
             future.result()
         return job.outcomes()
+
+    def predict_stream(
+        self,
+        model: str,
+        inputs: Iterable[Input],
+        *,
+        version: int = 0,
+        request_id: str = "",
+        **options: Unpack[Options],
+    ) -> Iterator[Outcome]:
+        """Yields a prediction or an error for each input, in order, as soon as it is ready.
+
+        The inputs may arrive slowly, and need not end, so the stream has no timeout. If the server
+        restarts, the unanswered ones are sent again.
+        """
+        request = model, version, options, request_id
+        return stream(self._stream_method, self._policy, inputs, *request)
 
     def list_models(self) -> list[ModelInfo]:
         reply = self._call("ListModels", pb.ListModelsRequest())
@@ -175,7 +196,7 @@ class AsyncClient(_BaseClient):
         async def send(parts: Iterable[Part]) -> None:
             for part in parts:
                 try:
-                    reply = await self._call("PredictBatch", *job.call(part))
+                    reply = await self._call(*job.call(part))
                     job.succeeded(part, reply)
                 except ConceptServeError as error:
                     await send(job.failed(part, error))
@@ -189,6 +210,18 @@ class AsyncClient(_BaseClient):
             for sender in senders:
                 sender.cancel()
         return job.outcomes()
+
+    def predict_stream(
+        self,
+        model: str,
+        inputs: Iterable[Input] | AsyncIterable[Input],
+        *,
+        version: int = 0,
+        request_id: str = "",
+        **options: Unpack[Options],
+    ) -> AsyncIterator[Outcome]:
+        request = model, version, options, request_id
+        return async_stream(self._stream_method, self._policy, inputs, *request)
 
     async def list_models(self) -> list[ModelInfo]:
         reply = await self._call("ListModels", pb.ListModelsRequest())

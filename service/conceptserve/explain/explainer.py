@@ -7,7 +7,7 @@ import numpy as np
 from conceptserve.batch_result import BatchResult
 from conceptserve.bundle.manifest import NOVELTY, TOP_CONCEPTS
 from conceptserve.bundle.reading import Bundle
-from conceptserve.columns import Column, Repeated, Struct
+from conceptserve.columns import Coded, Column, Repeated, Struct
 from conceptserve.explain.beliefs import Beliefs
 from conceptserve.explain.counterfactuals import Counterfactuals, Rerun
 from conceptserve.explain.interventions import InterventionReader, Overrides
@@ -76,7 +76,7 @@ class Explainer:
             decision["reasons"] = self._reason_terms(found, sums, outputs, batch, options)
             lacks_reasons = (predicted == positive) & (np.diff(found.offsets) == 0)
         explanation = {
-            "label": self._target.names[explained],
+            "label": Coded(self._target.names, explained),
             "against": "" if options.against is None else manifest.classes[options.against],
             "logit": parts.logits,
             "bias": parts.biases,
@@ -134,8 +134,8 @@ class Explainer:
         marks = self._model_labelled
         terms = {
             "concept_id": parts.concept_ids,
-            "concept_name": names[parts.concept_ids],
-            "group": self._groups[parts.concept_ids],
+            "concept_name": Coded(names, parts.concept_ids),
+            "group": Coded(self._groups, parts.concept_ids),
             "value": self._readings.of(batch, parts, overrides.activations),
             "activation": parts.activations,
             "relevance": parts.relevances,

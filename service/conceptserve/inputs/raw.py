@@ -4,6 +4,7 @@ import os
 import sys
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -51,17 +52,27 @@ class LazyRow(Mapping[str, object]):
         """None for a name that it doesn't have."""
 
 
-class FrameRows(Sequence[RawInput]):
-    """A part of a DataFrame. A model reads it by column, and makes a row only if one is unusual."""
+Cells = list[object] | np.ndarray  # one column's; an array holds numbers or truth values
 
-    def __init__(self, columns: Mapping[str, list[object]], count: int) -> None:
+
+class FrameRows(Sequence[RawInput]):
+    """Rows held by column. A model reads them so, and makes a row only if one is unusual."""
+
+    def __init__(self, columns: Mapping[str, Cells], count: int) -> None:
         self.columns, self._count = columns, count
 
     def __len__(self) -> int:
         return self._count
 
     def __getitem__(self, index: Any) -> Any:
-        return raw_input({name: cells[index] for name, cells in self.columns.items()})
+        if isinstance(index, slice):
+            part = {name: cells[index] for name, cells in self.columns.items()}
+            return FrameRows(part, len(range(self._count)[index]))
+        return raw_input({name: cells[index] for name, cells in self._lists.items()})
+
+    @cached_property
+    def _lists(self) -> dict[str, list[object]]:
+        return {name: _as_list(cells) for name, cells in self.columns.items()}
 
 
 # An error stands for an input that couldn't be read. An array holds N rows of features.
@@ -128,8 +139,8 @@ def plain_cell(value: object) -> bool | float | str | None:
 def each_input(inputs: Any) -> Iterable[Input]:
     """A DataFrame's rows, or else the inputs themselves."""
     if _is_pandas(inputs, "DataFrame"):
-        names = _column_names(inputs.columns)
-        columns = [_cells_of(column) for _, column in inputs.items()]
+        names = column_names(inputs.columns)
+        columns = [_as_list(cells_of(column)) for _, column in inputs.items()]
         rows = zip(*columns, strict=True) if columns else [()] * len(inputs)
         return (dict(zip(names, row, strict=True)) for row in rows)
     if _is_pandas(inputs, "Series") and any(
@@ -151,10 +162,10 @@ def each_input(inputs: Any) -> Iterable[Input]:
 def in_batches(inputs: Any, size: int) -> Iterator[RawInputs]:
     """Reads each batch only when it is asked for. An array or a DataFrame stays in columns."""
     if _is_pandas(inputs, "DataFrame"):
-        names = _column_names(inputs.columns)
+        names = column_names(inputs.columns)
         for start in range(0, len(inputs), size):
             part = inputs.iloc[start : start + size]
-            cells = (_cells_of(column) for _, column in part.items())
+            cells = (cells_of(column) for _, column in part.items())
             yield FrameRows(dict(zip(names, cells, strict=True)), len(part))
         return
     each = each_input(inputs)
@@ -164,6 +175,10 @@ def in_batches(inputs: Any, size: int) -> Iterator[RawInputs]:
     remaining = map(raw_input_or_error, each)
     while batch := list(islice(remaining, size)):
         yield batch
+
+
+def is_data_frame(inputs: object) -> bool:
+    return _is_pandas(inputs, "DataFrame")
 
 
 def pandas_index(inputs: Any) -> Any:
@@ -213,16 +228,28 @@ def _is_pandas_blank(value: object) -> bool:
     return type(value).__name__ in ("NAType", "NaTType")
 
 
-def _cells_of(column: Any) -> list[object]:
+def cells_of(column: Any) -> Cells:
     """A pandas column's values. Whole numbers become floats here, and not one at a time later."""
-    values = column.astype(float) if column.dtype.kind in "iu" else column
-    cells: list[object] = values.tolist()
+    if column.dtype.kind in "fiu":
+        dtype = np.float32 if column.dtype == np.float32 else np.float64
+        numbers: np.ndarray = column.to_numpy(dtype, na_value=np.nan)
+        return numbers
+    cells: list[object] = column.tolist()
     for index in np.flatnonzero(column.isna()).tolist():
         cells[index] = None
     return cells
 
 
-def _column_names(labels: Any) -> list[str]:
+def _as_list(cells: Cells) -> list[object]:
+    if isinstance(cells, list):
+        return cells
+    values: list[object] = cells.tolist()
+    for index in np.flatnonzero(np.isnan(cells)).tolist():
+        values[index] = None
+    return values
+
+
+def column_names(labels: Any) -> list[str]:
     if labels.has_duplicates:
         repeated = labels[labels.duplicated()][0]
         raise InvalidInputError(f"got the column {quoted(repeated)} twice; expected each once")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from conceptserve.inputs.cell_readers import (
     cell_value,
     reader_for,
 )
-from conceptserve.inputs.raw import LazyRow
+from conceptserve.inputs.raw import Cells, LazyRow
 from conceptserve.tables.cells import as_text, canonical, parse_numbers
 
 __all__ = ["NO_CATEGORY", "UNSEEN_CATEGORY", "RowEncoder", "cell_value"]
@@ -106,27 +107,42 @@ class RowEncoder:
 
     def from_rows(self, rows: Sequence[Mapping[str, object]]) -> tuple[np.ndarray, np.ndarray]:
         """As `from_array`, a column at a time. A row that needs a warning counts as invalid."""
-        names = self.names
+        names, width = self.names, len(self.names)
+        rows = [{} if len(r) > width and self.has_other_spelling(r) else r for r in rows]
         by_row = [r.cells(names) if isinstance(r, LazyRow) else [*map(r.get, names)] for r in rows]
-        return self.from_columns(zip(*by_row, strict=True), len(rows))
+        return self._from_cells(zip(*by_row, strict=True), len(rows))
 
     def from_columns(
-        self, columns: Iterable[Sequence[object]], count: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        table = np.empty((len(self.names), count))
-        for index, cells in enumerate(columns):
-            column, reader = self._columns[index], self._readers[index]
-            if column.categories:
-                known = {c: i for i, c in enumerate(column.categories) if not reader.is_missing(c)}
-                table[index] = [known.get(c, np.nan) if type(c) is str else np.nan for c in cells]
-            elif column.unit is not None or self._plain[index] is _NO_NUMBERS:
-                table[index] = [_feature_or_nan(reader, cell) for cell in cells]
-            else:
-                table[index] = parse_numbers(cells)
-        return self._checked(table.T)
+        self, columns: Mapping[str, Cells], count: int
+    ) -> tuple[np.ndarray, np.ndarray] | None:
+        """As `from_rows`. None if a column is absent or given twice, which `from_row` reports."""
+        names = self.names
+        if self.has_other_spelling(columns):
+            wanted = self._spellings[1]
+            given = [(key, name) for name in columns if (key := canonical(name)) in wanted]
+            if not len(given) == len(spelled := dict(given)) == len(names):
+                return None
+            names = [spelled[canonical(name)] for name in names]
+        if not all(map(columns.__contains__, names)):
+            return None
+        return self._from_cells(map(columns.__getitem__, names), count)
 
     def read_back(self, features: np.ndarray, index: int) -> float | str | None:
         return cell_value(self._columns[index], features[index])
+
+    def _from_cells(
+        self, columns: Iterable[Sequence[object] | np.ndarray], count: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        table = np.empty((len(self.names), count))
+        for index, cells in enumerate(columns):
+            is_plain = self._plain[index] is not _NO_NUMBERS
+            if is_plain and isinstance(cells, np.ndarray):
+                table[index] = cells
+            elif is_plain and self._columns[index].unit is None:
+                table[index] = parse_numbers(cast(Sequence[object], cells))
+            else:
+                table[index] = _features_or_nan(self._readers[index], cells)
+        return self._checked(table.T)
 
     def _unpacked(self, numbers: np.ndarray) -> np.ndarray:
         """The features for … × columns of packed numbers, which are in the user's units."""
@@ -191,11 +207,24 @@ def _require_same_value(row: Mapping[str, object], one: str, other: str) -> None
         )
 
 
+def _features_or_nan(
+    reader: CategoryReader | NumberReader, cells: Sequence[object] | np.ndarray
+) -> list[float] | np.ndarray:
+    """Reads each distinct text or number once."""
+    if isinstance(cells, np.ndarray):
+        distinct, places = np.unique(cells, return_inverse=True)
+        return np.array([_feature_or_nan(reader, cell) for cell in distinct.tolist()])[places]
+    known = {text: _feature_or_nan(reader, text) for text in {c for c in cells if type(c) is str}}
+    return [known[cell] if type(cell) is str else _feature_or_nan(reader, cell) for cell in cells]
+
+
 def _feature_or_nan(reader: CategoryReader | NumberReader, value: object) -> float:
+    """NaN for a value that needs a warning or an error."""
     try:
-        return math.nan if reader.is_missing(value) else reader.feature(value)
+        feature = math.nan if reader.is_missing(value) else reader.feature(value)
     except InvalidInputError:
         return math.nan
+    return math.nan if reader.column.categories and feature == NO_CATEGORY else feature
 
 
 def _used_for_blank(reader: CategoryReader | NumberReader, is_neutral: bool) -> str:

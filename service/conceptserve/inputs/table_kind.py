@@ -29,9 +29,7 @@ class TableKind(InputKind):
         if isinstance(inputs, np.ndarray):
             return self._rows.from_array(inputs) if inputs.shape[1] == len(self.columns) else None
         if isinstance(inputs, FrameRows):
-            absent = [None] * len(inputs)  # so each row is read alone, by looser names
-            columns = (inputs.columns.get(name, absent) for name in self._rows.names)
-            return self._rows.from_columns(columns, len(inputs))
+            return self._rows.from_columns(inputs.columns, len(inputs))
         if len(inputs) < _FEWEST_BY_COLUMN:
             return None
         return self._rows.from_rows(

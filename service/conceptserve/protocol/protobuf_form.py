@@ -18,6 +18,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 from conceptserve.batch_result import BatchResult
 from conceptserve.columns import (
+    Coded,
     Column,
     Deferred,
     Masked,
@@ -29,13 +30,13 @@ from conceptserve.columns import (
 )
 from conceptserve.errors import ConceptServeError
 from conceptserve.protocol.limits import check_reply_size
+from conceptserve.protocol.packed import LENGTH_DELIMITED, field_header, varint
 from conceptserve.protocol.requests import intervention_message
 from conceptserve.results import Intervention
 from conceptserve.v1 import prediction_pb2 as pb
 
 # For each type of floating-point field: its `struct` code, and protobuf's wire type.
 _FLOATS = {FieldDescriptor.TYPE_DOUBLE: ("d", 1), FieldDescriptor.TYPE_FLOAT: ("f", 5)}
-_LENGTH_DELIMITED = 2
 
 
 class MessageEncoder:
@@ -62,18 +63,20 @@ class MessageEncoder:
 class _FieldEncoder:
     def __init__(self, field: Any) -> None:
         self._field, self._message = field, GetMessageClass(field.containing_type)
-        self.float_code, wire_type = _FLOATS.get(field.type, ("", _LENGTH_DELIMITED))
-        wire_type = _LENGTH_DELIMITED if field.is_repeated else wire_type
-        self.tag = _varint(field.number << 3 | wire_type)
+        self.float_code, wire_type = _FLOATS.get(field.type, ("", LENGTH_DELIMITED))
+        wire_type = LENGTH_DELIMITED if field.is_repeated else wire_type
+        self.tag = varint(field.number << 3 | wire_type)
         self.layout = f"{len(self.tag)}s{self.float_code}"
-        self._prefix = lru_cache(4096)(lambda length: self.tag + _varint(length))
+        self._prefix = lru_cache(4096)(lambda length: self.tag + varint(length))
         self._cached = lru_cache(2**14)(self._by_the_library)
 
     def encode(self, column: Column, start: int, stop: int) -> Iterable[bytes]:
         """This field's bytes in each row."""
         kind = type(column)
-        if kind is np.ndarray:  # of a model's names, ids and flags, which recur
+        if kind is np.ndarray:  # of ids and flags, which recur
             return map(self._cached, column[start:stop].tolist())
+        if kind is Coded:
+            return map(self._cached, column.names.take(column.indices[start:stop]).tolist())
         if kind is Struct:
             return self.delimited(encoder_of(self._field.message_type)(column, start, stop))
         if kind is Repeated:
@@ -114,6 +117,21 @@ def reply(results: Sequence[BatchResult], request_id: str, is_batch: bool) -> by
     return body
 
 
+def streamed(results: Sequence[BatchResult], request_id: str, is_batch: bool) -> bytes:
+    """The PredictResult of the only input."""
+    body = reply(results, request_id, is_batch)
+    return field_header(pb.PredictResult.PREDICTION_FIELD_NUMBER, len(body)) + body
+
+
+def failed(error: ConceptServeError) -> bytes:
+    """A PredictResult."""
+    return pb.PredictResult(error=error_message(error)).SerializeToString()
+
+
+def error_message(error: ConceptServeError) -> pb.Error:
+    return pb.Error(code=error.code.value[0], message=str(error))
+
+
 def _serialised(results: Sequence[BatchResult], request_id: str, is_batch: bool) -> bytes:
     encode = encoder_of(pb.PredictResponse.DESCRIPTOR)
     # Serialised messages merge when they are joined.
@@ -123,7 +141,7 @@ def _serialised(results: Sequence[BatchResult], request_id: str, is_batch: bool)
     records = [one for result in results for one in result.records(encode)]
     prediction = encoder_of(pb.PredictResult.DESCRIPTOR).fields["prediction"]
     answers = iter(prediction.delimited([one + suffix for one in records if type(one) is bytes]))
-    outcomes = [next(answers) if type(one) is bytes else _error(one) for one in records]
+    outcomes = [next(answers) if type(one) is bytes else failed(one) for one in records]
     batch = encoder_of(pb.PredictBatchResponse.DESCRIPTOR)
     return b"".join(batch.fields["results"].delimited(outcomes))
 
@@ -135,15 +153,6 @@ def as_arguments(kind: type, fields: dict[str, list[Any]]) -> list[Any]:
     return as_dicts(kind, fields)
 
 
-def _error(error: ConceptServeError) -> bytes:
-    message = pb.Error(code=error.code.value[0], message=str(error))
-    return pb.PredictResult(error=message).SerializeToString()
-
-
 @cache
 def _packer(layout: str) -> Any:
     return struct.Struct(layout).pack
-
-
-def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)

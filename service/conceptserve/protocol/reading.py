@@ -34,12 +34,19 @@ def read_prediction(reply: pb.PredictResponse) -> results.Prediction:
 
 def read_outcome(result: pb.PredictResult) -> results.Outcome:
     if result.HasField("error"):
-        code = _STATUS_CODES.get(result.error.code, StatusCode.UNKNOWN)
-        return error_from_status(code, result.error.message)
+        return read_error(result.error)
     try:
         return read_prediction(result.prediction)
     except ConceptServeError as mismatch:
         return mismatch
+
+
+def read_error(error: pb.Error) -> ConceptServeError:
+    return error_from_status(_STATUS_CODES.get(error.code, StatusCode.UNKNOWN), error.message)
+
+
+def result_class(descriptor: Descriptor) -> Any:
+    return getattr(results, _RENAMED.get(descriptor.name, descriptor.name))
 
 
 def read_model(model: pb.Model) -> results.ModelInfo:
@@ -64,7 +71,7 @@ def _reader(descriptor: Descriptor) -> Callable[[Any], Any]:
     """Reads the fields that a message and its dataclass both have."""
     if descriptor.name in _SPECIAL:
         return _SPECIAL[descriptor.name]
-    kind = getattr(results, _RENAMED.get(descriptor.name, descriptor.name))
+    kind = result_class(descriptor)
     fields = [
         (field.name, _converter(sent), type(None) in get_args(field.type))
         for field in dataclasses.fields(kind)

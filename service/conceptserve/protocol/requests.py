@@ -18,6 +18,7 @@ from conceptserve.inputs.raw import (
     plain_cell,
     raw_input,
 )
+from conceptserve.protocol.limits import MAX_BATCH_INPUTS
 from conceptserve.results import Intervention
 from conceptserve.v1 import prediction_pb2 as pb
 
@@ -36,6 +37,7 @@ class Request(NamedTuple):
     options: Options
     is_batch: bool
     tensor_bytes: int = 0  # the size of the graph's own outputs, if any are wanted
+    max_inputs: int = MAX_BATCH_INPUTS
 
 
 def request_message(kind: Callable[..., Sent], **fields: Any) -> Sent:
@@ -121,7 +123,7 @@ def read_intervention(sent: pb.Intervention) -> Intervention:
     concept = sent.concept_id if sent.HasField("concept_id") else sent.concept_name
     if sent.HasField("activation"):
         return Intervention(concept, activation=sent.activation)
-    return Intervention(concept, value=_read_cell(sent.value))
+    return Intervention(concept, value=read_cell(sent.value))
 
 
 def read_input(message: pb.Input) -> RawInput:
@@ -142,12 +144,12 @@ class _Row(LazyRow):
 
     def cells(self, names: Sequence[str]) -> list[object]:
         found = map(self._find, names)
-        return [None if one is None else one.number_value or _read_cell(one) for one in found]
+        return [None if one is None else one.number_value or read_cell(one) for one in found]
 
     def __getitem__(self, name: str) -> object:
         if (cell := self._find(name)) is None:
             raise KeyError(name)
-        return cell.number_value or _read_cell(cell)
+        return cell.number_value or read_cell(cell)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._cells)
@@ -174,7 +176,7 @@ class _Messages:
         return list(map(read_input, messages))
 
 
-def _read_cell(value: struct_pb2.Value) -> Any:
+def read_cell(value: struct_pb2.Value) -> Any:
     kind = value.WhichOneof("kind")
     if kind in ("struct_value", "list_value"):  # never valid, so its contents aren't needed
         return {} if kind == "struct_value" else []

@@ -35,7 +35,7 @@ class PredictionService:
         """Answers a call from any transport. `predictor` is the version, if it is settled."""
         executor, options = self._catalog.executor(request.model, call), request.options
         call.inputs = count = len(request.inputs)
-        check_batch_size(count)
+        check_batch_size(count, request.max_inputs)
         size = 0
 
         def receive(result: BatchResult) -> None:
@@ -63,6 +63,11 @@ class PredictionService:
             results = await executor.run(job, receive)
             is_small = size + request.tensor_bytes < _SMALL_REPLY_BYTES
             return reply() if is_small else await asyncio.to_thread(reply)
+
+    def window(self, model: str) -> int:
+        """How many single inputs at once keep a model busy, without making a long queue."""
+        executor = self._catalog.executors.get(model)
+        return executor.admission.window if executor else 1
 
     async def list_models(self, request: pb.ListModelsRequest, call: Call) -> pb.ListModelsResponse:
         models = [

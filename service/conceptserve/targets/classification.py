@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from conceptserve.bundle.manifest import TargetSpec
-from conceptserve.columns import Column
+from conceptserve.columns import Coded, Column
 from conceptserve.targets.target import Choice, Target
 
 _TOP_CLASSES = 5
@@ -54,7 +54,7 @@ class PositiveClass(Classification):
         reaches = probabilities[:, self.positive] >= self._threshold
         predicted = np.where(reaches, self.positive, 1 - self.positive)
         return predicted, self._ranking(logits, probabilities, None)[1] | {
-            "label": self.names[predicted],
+            "label": Coded(self.names, predicted),
             "probability": probabilities[np.arange(len(logits)), predicted],
             "positive": self.spec.positive,
             "threshold": self._threshold,

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from conceptserve.columns import Column, Repeated
+from conceptserve.columns import Coded, Column, Repeated
 from conceptserve.targets.classification import log_odds
 from conceptserve.targets.target import Choice, Target
 
@@ -20,7 +20,7 @@ class Multilabel(Target):
         offsets = np.append(0, reaches.sum(1).cumsum())
         return ranked[:, 0], fields | {
             "threshold": thresholds[ranked[:, 0]],
-            "labels": Repeated(self.names[ranked[reaches]], offsets),
+            "labels": Repeated(Coded(self.names, ranked[reaches]), offsets),
         }
 
     def choice(self, logits: np.ndarray, label: int | None, against: int | None) -> Choice:

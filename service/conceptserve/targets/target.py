@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from conceptserve.bundle.manifest import TargetSpec
-from conceptserve.columns import Column, Repeated, Struct
+from conceptserve.columns import Coded, Column, Repeated, Struct
 from conceptserve.errors import InvalidInputError, listed, quoted
 from conceptserve.results import ClassScore
 
@@ -91,11 +91,11 @@ class Target(ABC):
         ranked = (-logits).argsort(1, kind="stable")[:, :most]
         rows, width = ranked.shape
         places = (ranked + np.arange(0, logits.size, logits.shape[1])[:, None]).ravel()
-        labels, shown = self.names.take(ranked.ravel()), probabilities.take(places)
+        labels, shown = Coded(self.names, ranked.ravel()), probabilities.take(places)
         scores = {"label": labels, "probability": shown, "logit": logits.take(places)}
         offsets = np.arange(0, rows * width + 1, width)
         return ranked, {
-            "label": labels[::width],
+            "label": Coded(self.names, ranked[:, 0]),
             "probability": shown[::width],
             "classes": Repeated(Struct(ClassScore, scores), offsets),
             **UNSET,

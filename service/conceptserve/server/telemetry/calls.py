@@ -11,7 +11,7 @@ from conceptserve.protocol.headers import REQUEST_ID_PATTERN
 from conceptserve.server.telemetry.logs import Entry, log_together
 from conceptserve.server.telemetry.metrics import UNKNOWN_MODEL, Metrics
 
-_COUNTED = frozenset({"Predict", "PredictBatch", "ModelInfer"})
+_COUNTED = frozenset({"Predict", "PredictBatch", "PredictTable", "PredictStream", "ModelInfer"})
 _FLUSH_SECONDS = 0.02
 
 log = logging.getLogger(__name__)

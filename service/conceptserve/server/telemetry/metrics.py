@@ -48,7 +48,7 @@ class Metrics:
         )
         self.failed_batch_inputs = counter(
             "failed_batch_inputs",
-            "Inputs that failed within a successful PredictBatch call, by gRPC status.",
+            "Inputs that failed within a successful call for many, by gRPC status.",
             "model code",
         )
         self.stage_seconds = seconds(

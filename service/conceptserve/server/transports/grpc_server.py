@@ -1,7 +1,7 @@
 """The gRPC server: our service, the Open Inference Protocol, health checks and reflection."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -14,16 +14,21 @@ from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
+from conceptserve.batch_result import BatchResult
 from conceptserve.errors import ConceptServeError, OverloadedError
-from conceptserve.protocol import protobuf_form
+from conceptserve.protocol import protobuf_form, table_form
 from conceptserve.protocol.headers import AUTHORIZATION, REQUEST_BYTES, REQUEST_ID, RETRY_AFTER_MS
+from conceptserve.protocol.limits import MB
 from conceptserve.protocol.protobuf_requests import parse
 from conceptserve.protocol.requests import RequestMessage, read_request
+from conceptserve.protocol.table_requests import read_table_request
 from conceptserve.server.ports import address, cant_listen
 from conceptserve.server.service import PredictionService
 from conceptserve.server.settings import Settings
 from conceptserve.server.telemetry.calls import Call, CallTracker, public_error
 from conceptserve.server.transports.grpc_options import server_options
+from conceptserve.server.transports.grpc_streams import Streams
+from conceptserve.server.transports.grpc_unread import LARGE_REPLY_BYTES, limit_reply_time
 from conceptserve.server.transports.oip import messages as oip
 from conceptserve.server.transports.oip.service import InferenceService
 from conceptserve.server.transports.receiver import Receiver
@@ -51,18 +56,30 @@ class GrpcTransport:
         self._settings, self._receiver, self._calls = settings, receiver, calls
         self._server = grpc.aio.server(options=server_options(settings))
         self._health = _Health()
+        self._streams = Streams(service, receiver, calls)
 
         def predict(message: RequestMessage, call: Call) -> Awaitable[bytes]:
             return service.predict(read_request(message), call, protobuf_form.reply)
+
+        async def predict_table(message: pb.PredictTableRequest, call: Call) -> bytes:
+            def encode(results: Sequence[BatchResult], request_id: str, _: bool) -> bytes:
+                return table_form.reply(results, request_id, call.model, call.version)
+
+            if call.size < MB:
+                return await service.predict(read_table_request(message), call, encode)
+            request = await asyncio.to_thread(read_table_request, message)
+            return await service.predict(request, call, encode)
 
         ours = self._handlers(
             _SERVICE,
             Predict=predict,
             PredictBatch=predict,
+            PredictTable=predict_table,
             ListModels=service.list_models,
             GetModel=service.get_model,
             GetConcept=service.get_concept,
         )
+        ours["PredictStream"] = grpc.stream_stream_rpc_method_handler(self._stream)
         standard = self._handlers(
             oip.SERVICE,
             ServerMetadata=inference.server_metadata,
@@ -101,6 +118,7 @@ class GrpcTransport:
     async def stop(self) -> None:
         """Closes the port, and cancels any calls that remain after a while."""
         self._health.end_watches()
+        self._streams.close()
         await self._server.stop(0 if self._calls.active else _FLUSH_SECONDS)
 
     def _bind(self, tls: grpc.ServerCredentials | None) -> str:
@@ -150,14 +168,37 @@ class GrpcTransport:
             if not isinstance(error, Exception):
                 raise
             # If it escaped, gRPC would send the exception's text to the client.
-            code, message, hint = _status(public_error(error, call))
+            status = _status(public_error(error, call))
         else:
             self._calls.end(call, None)
+            if len(body) >= LARGE_REPLY_BYTES:
+                limit_reply_time(context, self.address)
             return body
-        # Abort outside the `except`, so that gRPC keeps no reference to the error and its request.
-        with suppress(grpc.aio.InternalError):  # the client has gone; gRPC would print a traceback
-            await context.abort(code, message, ((REQUEST_ID, call.id), *hint))
-        raise asyncio.CancelledError
+        # Outside the `except`, so that gRPC keeps no reference to the error and its request.
+        raise await _abort(context, call, *status)
+
+    async def _stream(self, _: object, context: Any) -> None:
+        """Each request counts as a call of its own. The stream does only if it ends in an error."""
+        headers = dict(context.invocation_metadata())
+        call = Call("grpc", "PredictStream", headers.get(REQUEST_ID, ""), None)
+        try:
+            await self._streams.serve(context, call.id, headers.get(AUTHORIZATION, ""))
+        except Exception as error:
+            self._calls.end(self._calls.begin("grpc", call.method, call.id, None), error)
+            status = _status(public_error(error, call))
+        else:
+            context.set_trailing_metadata(((REQUEST_ID, call.id),))
+            return
+        raise await _abort(context, call, *status)
+
+
+async def _abort(
+    context: Any, call: Call, code: grpc.StatusCode, message: str, hint: list[tuple[str, str]]
+) -> BaseException:
+    """It raises to end the call. If the client has gone, it returns what to raise instead."""
+    with suppress(grpc.aio.InternalError):  # gRPC would print a traceback
+        await context.abort(code, message, ((REQUEST_ID, call.id), *hint))
+    return asyncio.CancelledError()
 
 
 class _Health(health.aio.HealthServicer):

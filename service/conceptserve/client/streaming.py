@@ -1,0 +1,185 @@
+"""A client's `predict_stream`, which goes on over a new call if one ends early."""
+
+import asyncio
+import threading
+import time
+from collections import deque
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
+from copy import copy
+from queue import SimpleQueue
+from typing import Any
+
+import grpc
+
+from conceptserve.client.connection import Attempts, CallPolicy
+from conceptserve.errors import ConceptServeError, InvalidInputError, LimitError
+from conceptserve.explain.options import Options
+from conceptserve.inputs.raw import Input, each_input
+from conceptserve.protocol.reading import read_outcome
+from conceptserve.protocol.requests import input_message, option_fields, request_message
+from conceptserve.results import Outcome
+from conceptserve.v1 import prediction_pb2 as pb
+
+_READ_AHEAD = 256  # inputs that have been taken, and whose outcomes the caller has not
+
+
+class _Unanswered:
+    """The requests that a new call must send again. Thread-safe."""
+
+    def __init__(
+        self, policy: CallPolicy, model: str, version: int, options: Options, request_id: str
+    ) -> None:
+        self._shared = {"model": model, "version": version, **option_fields(options)}
+        self._empty = request_message(pb.PredictRequest, **self._shared)
+        self._policy, self._request_id = copy(policy), request_id
+        self._policy.timeout = None
+        self.attempts = Attempts(self._policy, self._empty, request_id)
+        # Each has the error of an input that couldn't be sent. An empty request holds its place.
+        self._requests: deque[tuple[pb.PredictRequest, ConceptServeError | None]] = deque()
+        self._answered = self._answered_at_last_failure = 0
+        self._queue: Any = SimpleQueue()
+        self._is_finished = False
+        self.inputs_error: Exception | None = None
+        self._lock = threading.Lock()
+
+    def add(self, value: Input) -> None:
+        error = None
+        try:
+            request = pb.PredictRequest(input=input_message(value), **self._shared)
+        except InvalidInputError as unsendable:
+            request, error = self._empty, unsendable
+        with self._lock:
+            self._requests.append((request, error))
+            self._queue.put_nowait(request)
+
+    def finish(self, error: Exception | None = None) -> None:
+        """No more inputs will come. `error` is what their iterator raised."""
+        with self._lock:
+            self._is_finished, self.inputs_error = True, error
+            self._queue.put_nowait(None)
+
+    def send_through(self, queue: Any) -> None:
+        """Gives a new call's queue the unanswered requests, and all later ones. None ends it."""
+        with self._lock:
+            self._queue = queue
+            for request, _ in self._requests:
+                queue.put_nowait(request)
+            if self._is_finished:
+                queue.put_nowait(None)
+
+    def outcome(self, result: pb.PredictResult) -> Outcome:
+        with self._lock:
+            _, error = self._requests.popleft()
+        self._answered += 1
+        return error or read_outcome(result)
+
+    def pause_after(self, failure: grpc.RpcError) -> float:
+        """Seconds to wait before the next call. Raises the error if there should be none."""
+        is_idle = not (self._requests or self._is_finished)
+        if self._answered > self._answered_at_last_failure or is_idle:
+            # The retries count anew, and the id says where the new call's positions start.
+            self._answered_at_last_failure, given = self._answered, self._request_id
+            request_id = f"{given[:80]}+{self._answered}" if given and self._answered else given
+            self.attempts = Attempts(self._policy, self._empty, request_id)
+        if isinstance(error := self.attempts.to_error(failure), LimitError):
+            with self._lock:  # gRPC ends the whole call for one request that is too large
+                sizes = [0 if e else request.ByteSize() for request, e in self._requests]
+                if any(sizes):
+                    self._requests[sizes.index(max(sizes))] = self._empty, error
+                    return 0
+        return self.attempts.pause_after(failure)
+
+
+def stream(
+    method: Callable[[], Any],
+    policy: CallPolicy,
+    inputs: Iterable[Input],
+    *request: Any,
+) -> Iterator[Outcome]:
+    """`method` gives the stub's method on the next connection. Another thread reads the inputs."""
+    unanswered, values = _Unanswered(policy, *request), each_input(inputs)
+    room, closed = threading.Semaphore(_READ_AHEAD), threading.Event()
+
+    def feed() -> None:
+        try:
+            for value in values:
+                unanswered.add(value)
+                room.acquire()
+                if closed.is_set():
+                    return
+        except Exception as error:
+            unanswered.finish(error)
+        else:
+            unanswered.finish()
+
+    threading.Thread(target=feed, name="predict_stream", daemon=True).start()
+    try:
+        while True:
+            unanswered.send_through(queue := SimpleQueue[pb.PredictRequest | None]())
+            call = method()(iter(queue.get, None), metadata=unanswered.attempts.metadata)
+            try:
+                for result in call:
+                    room.release()
+                    yield unanswered.outcome(result)
+                break
+            except grpc.RpcError as failure:
+                pause = unanswered.pause_after(failure)
+            finally:
+                call.cancel()
+                queue.put(None)  # which ends the thread on which gRPC reads it
+            time.sleep(pause)
+    finally:
+        closed.set()
+        room.release()
+    if unanswered.inputs_error:
+        raise unanswered.inputs_error
+
+
+async def async_stream(
+    method: Callable[[], Any],
+    policy: CallPolicy,
+    inputs: Iterable[Input] | AsyncIterable[Input],
+    *request: Any,
+) -> AsyncIterator[Outcome]:
+    unanswered, room = _Unanswered(policy, *request), asyncio.Semaphore(_READ_AHEAD)
+    values = inputs if isinstance(inputs, AsyncIterable) else _as_async(each_input(inputs))
+
+    async def feed() -> None:
+        try:
+            async for value in values:
+                unanswered.add(value)
+                await room.acquire()
+        except Exception as error:
+            unanswered.finish(error)
+        else:
+            unanswered.finish()
+
+    async def requests(queue: asyncio.Queue[Any]) -> AsyncIterator[pb.PredictRequest]:
+        while (message := await queue.get()) is not None:
+            yield message
+
+    feeder = asyncio.create_task(feed())
+    try:
+        while True:
+            unanswered.send_through(queue := asyncio.Queue[pb.PredictRequest | None]())
+            call = method()(requests(queue), metadata=unanswered.attempts.metadata)
+            try:
+                async for result in call:
+                    room.release()
+                    yield unanswered.outcome(result)
+                break
+            except grpc.RpcError as failure:
+                pause = unanswered.pause_after(failure)
+            finally:
+                call.cancel()
+                queue.put_nowait(None)
+            await asyncio.sleep(pause)
+    finally:
+        feeder.cancel()
+    if unanswered.inputs_error:
+        raise unanswered.inputs_error
+
+
+async def _as_async(values: Iterable[Input]) -> AsyncIterator[Input]:
+    for value in values:
+        yield value
