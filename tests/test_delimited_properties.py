@@ -48,6 +48,13 @@ def test_stray_quotes_cost_only_their_own_lines(path, strays, delimiter, end):
         assert (record.cells == rows[line]) == (line not in damaged)
 
 
+def test_a_stray_quote_doesnt_make_decimal_commas_the_delimiter(path):
+    path.write_text('a;b;c\n1,5;"x;2,5\n' + "1,5;x;2,5\n" * 30)
+    (_, error), *rest = Table(path).rows()
+    assert "a quotation mark opens a cell" in str(error)
+    assert [row for _, row in rest] == [{"a": "1.5", "b": "x", "c": "2.5"}] * 30
+
+
 def test_no_line_is_parsed_more_than_a_few_times(path, monkeypatch):
     path.write_text("a,b\n" + 'x","y\n' * 1000)  # each opens a cell that runs to the end
     file, reader, parsed = DelimitedFile(path), csv.reader, []

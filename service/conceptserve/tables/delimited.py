@@ -149,12 +149,17 @@ class _Width(NamedTuple):
     records: int = 0  # that have this many cells
 
 
-def _usual_width(sample: Iterable[str], delimiter: str) -> _Width:
+def _usual_width(sample: list[str], delimiter: str) -> _Width:
     """The most common number of cells in a record, ignoring records with only one."""
-    widths: Counter[int] = Counter()
+    widths, start = Counter[int](), 0
+    reader = csv.reader(sample, delimiter=delimiter, skipinitialspace=True)
     with suppress(csv.Error):  # the records before a cell that is too long still count
-        records = csv.reader(sample, delimiter=delimiter, skipinitialspace=True)
-        widths.update(len(cells) for cells in records if len(cells) > 1)
+        for cells in reader:
+            lines, start = sample[start : reader.line_num], reader.line_num
+            # Rows that a stray quotation mark joins count too, or a decimal comma could win.
+            own = [line.count(delimiter) + 1 for line in lines if line.strip()]
+            are_rows = len(own) > 2 and len(set(own)) == 1 and own[0] in widths
+            widths.update(n for n in (own if are_rows else [len(cells)]) if n > 1)
     return _Width(*widths.most_common(1)[0]) if widths else _Width()
 
 
