@@ -65,7 +65,19 @@ def message_schema(index: int, message) -> dict:
         | {"description": COMMENTS[MESSAGES, index, MEMBERS, place]}
         for place, field in enumerate(message.field)
     }
-    return {"type": "object", "description": COMMENTS[MESSAGES, index], "properties": properties}
+    schema = {"type": "object", "description": COMMENTS[MESSAGES, index], "properties": properties}
+    return schema | ({"dependentSchemas": rules} if (rules := oneof_rules(message)) else {})
+
+
+def oneof_rules(message) -> dict:
+    """For each field of a oneof, a schema that forbids the others. A oneof may be left unset."""
+    members = [field for field in message.field if field.HasField("oneof_index")]
+    rules = {}
+    for field in members:
+        others = [f.json_name for f in members if f.oneof_index == field.oneof_index and f != field]
+        if others:  # an `optional` field is alone in its oneof
+            rules[field.json_name] = {"not": {"anyOf": [{"required": [one]} for one in others]}}
+    return rules
 
 
 def parameter(place: str, name: str, schema: dict, text: str) -> dict:

@@ -23,6 +23,7 @@ from conceptserve.server.health import Health
 from conceptserve.server.models.catalog import Catalog
 from conceptserve.server.service import PredictionService
 from conceptserve.server.telemetry.calls import Call
+from conceptserve.server.transports.oip.counts import check_counts
 from conceptserve.server.transports.oip.messages import message
 from conceptserve.server.transports.oip.signature import (
     Signature,
@@ -34,6 +35,7 @@ from conceptserve.server.transports.oip.tensors import add_output, read_inputs
 from conceptserve.v1 import prediction_pb2 as pb
 
 _PLATFORM = "conceptserve"
+_SMALL_BYTES = 2**14  # a larger request is counted, and then unpacked off the event loop
 
 
 class InferenceService:
@@ -93,6 +95,8 @@ class InferenceService:
         options = _options(request)
 
         def read() -> RawInputs:
+            if call.size > _SMALL_BYTES:
+                check_counts(request, predictor)
             tensors = read_inputs(request)
             check_batch_size(predictor.kind.count_in(tensors))
             return predictor.kind.from_tensors(tensors)
@@ -104,7 +108,7 @@ class InferenceService:
 
         # Unpacking goes through admission too, so that an overloaded server refuses before it.
         with self._catalog.executor(name, call).admission.reserve(call):
-            inputs = await asyncio.to_thread(read) if call.size > 2**14 else read()
+            inputs = await asyncio.to_thread(read) if call.size > _SMALL_BYTES else read()
         size = _tensor_bytes(wanted, len(inputs))
         check_reply_size(size, "or name the outputs that you need")
         batch = Request(name, 0, inputs, options, is_batch=True, tensor_bytes=size)
