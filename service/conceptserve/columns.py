@@ -112,5 +112,14 @@ def as_dataclasses(kind: type, fields: dict[str, list[Any]]) -> list[Any]:
 
 def as_dicts(kind: type, fields: dict[str, list[Any]]) -> list[Any]:
     """Leaves out the fields that are None."""
-    rows = map(zip, repeat(fields), zip(*fields.values(), strict=True))
-    return [{name: value for name, value in row if value is not None} for row in rows]
+    count = len(next(iter(fields.values())))
+    nones = {name: values.count(None) for name, values in fields.items()}
+    kept = {name: values for name, values in fields.items() if nones[name] < count}
+    if not kept:
+        return [{} for _ in range(count)]
+    records = list(map(dict, map(zip, repeat(kept), zip(*kept.values(), strict=True))))
+    for name in filter(nones.get, kept):
+        for record in records:
+            if record[name] is None:
+                del record[name]
+    return records

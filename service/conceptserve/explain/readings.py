@@ -5,6 +5,7 @@ from functools import partial
 from itertools import chain
 
 import numpy as np
+from pydantic_core import to_json
 
 from conceptserve.bundle.manifest import ColumnSpec, ConceptSpec, Manifest
 from conceptserve.columns import Deferred
@@ -12,7 +13,7 @@ from conceptserve.explain.rule_verdicts import failed_columns, stated, verdict
 from conceptserve.explain.terms import Decomposition
 from conceptserve.inputs.cell_readers import cell_value
 from conceptserve.inputs.kind import Batch
-from conceptserve.tables.cells import as_text, as_texts
+from conceptserve.tables.cells import as_text
 
 UNKNOWN = "unknown"
 
@@ -141,8 +142,10 @@ def _shortest_decimals(numbers: np.ndarray) -> list[str]:
     sizes = np.abs(numbers)
     scales = _SCALES[_POWERS.searchsorted(sizes, "right")]
     rounded = np.rint(numbers * scales) / scales
-    texts = [text.removesuffix(".0") for text in as_texts(rounded.tolist())]
     is_quick = (rounded.astype(np.float32) == numbers) & ((scales > 0) | (sizes == 0))
+    # JSON spells such numbers as Python does, and all at once is several times faster.
+    joined = to_json(np.where(is_quick, rounded, 0).tolist())[1:-1].decode()
+    texts = f"{joined},".replace(".0,", ",").split(",")[: len(numbers)]
     for index in (~is_quick).nonzero()[0].tolist():
         texts[index] = as_text(float(str(numbers[index])))
     return texts

@@ -30,6 +30,10 @@ class TableKind(InputKind):
             return self._rows.from_array(inputs) if inputs.shape[1] == len(self.columns) else None
         if isinstance(inputs, FrameRows):
             return self._rows.from_columns(inputs.columns, len(inputs))
+        if len(inputs) > 1 and getattr(inputs[0], "form", "") == "features":
+            rows = [one.value for one in inputs if type(one) is RawInput and one.form == "features"]
+            if len(rows) == len(inputs) and set(map(len, rows)) == {len(self.columns)}:
+                return self._rows.from_array(np.array(rows, np.float64))
         if len(inputs) < _FEWEST_BY_COLUMN:
             return None
         return self._rows.from_rows(

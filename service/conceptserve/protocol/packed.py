@@ -4,6 +4,7 @@ On the wire such an array is its values' own bytes, so they are copied whole. Pr
 would make a Python object of each value.
 """
 
+from functools import lru_cache
 from typing import TypeVar
 
 import numpy as np
@@ -32,6 +33,7 @@ def as_array(message: Packed) -> np.ndarray:
     return np.frombuffer(message.SerializeToString(), dtype, count, start)
 
 
+@lru_cache(1024)
 def field_header(number: int, size: int) -> bytes:
     """What comes before the `size` bytes of a length-delimited field."""
     return varint(number << 3 | LENGTH_DELIMITED) + varint(size)

@@ -135,7 +135,8 @@ def error_message(error: ConceptServeError) -> pb.Error:
 def _serialised(results: Sequence[BatchResult], request_id: str, is_batch: bool) -> bytes:
     encode = encoder_of(pb.PredictResponse.DESCRIPTOR)
     # Serialised messages merge when they are joined.
-    (suffix,) = encode.fields["request_id"].delimited([request_id.encode()])
+    suffix = request_id.encode()
+    suffix = field_header(pb.PredictResponse.REQUEST_ID_FIELD_NUMBER, len(suffix)) + suffix
     if not is_batch:
         return b"".join([*results[0].records(encode), suffix])
     records = [one for result in results for one in result.records(encode)]

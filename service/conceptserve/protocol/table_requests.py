@@ -57,19 +57,19 @@ def read_table_request(message: pb.PredictTableRequest) -> Request:
 
 
 def _length(column: pb.TableColumn) -> int:
-    if column.texts.HasField("indices"):
-        return len(column.texts.indices.values)
-    form = column.WhichOneof("values")
-    return len(getattr(column, form).values) if form else 0
+    if not (form := column.WhichOneof("values")):
+        return 0
+    is_indexed = form == "texts" and column.texts.HasField("indices")
+    return len((column.texts.indices if is_indexed else getattr(column, form)).values)
 
 
 def _cells(column: pb.TableColumn) -> Cells:
-    form, texts = column.WhichOneof("values"), column.texts
+    form = column.WhichOneof("values")
     if form in ("doubles", "floats", "integers", "booleans"):
         return as_array(getattr(column, form))
     if form == "cells":
         return list(map(read_cell, column.cells.values))
-    if not texts.HasField("indices"):
+    if not (texts := column.texts).HasField("indices"):
         return list(texts.values[:])
     indices, choices = as_array(texts.indices), len(texts.values)
     if choices > MAX_TABLE_ROWS:

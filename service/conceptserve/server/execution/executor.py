@@ -84,8 +84,12 @@ class Executor:
         if job.options.searches:
             limit = min(limit, _SEARCH_BATCH)
             window, turn = self.admission.search_window, self._long_searches
+        if count == 1:
+            results = await self._answer(job, limit)
+            receive(results[0])
+            return results
         step = limit
-        if count > 1 and job.predictor.kind.is_slow_to_decode(job.request.inputs):
+        if count and job.predictor.kind.is_slow_to_decode(job.request.inputs):
             step = 1  # they decode in parallel, and the model starts on the first that is ready
         starts, parts = iter(range(0, count, step)), {}
 
@@ -156,10 +160,31 @@ class Executor:
                 raise crash.with_traceback(error.__traceback__) from None
             seconds, count = monotonic() - began, len(job.inputs)
             job.queued_at += seconds
-            self.utilisation.add(decoding=seconds, on_gpu=job.predictor.device != "cpu")
-            self._metrics.decode.observe_many(seconds / count, len(job.batch.tensor))
-            self.admission.decoding.record(seconds, count, count * call.size // call.inputs)
+            size = count * call.size // call.inputs
+            self._count_decoding(job.predictor, seconds, count, len(job.batch.tensor), size)
         return job.batch
+
+    def _decode_single_inputs(self, predictor: Predictor, jobs: list[Job]) -> None:
+        """Many rows take little longer to check than one. It leaves unusual ones to `_decoded`."""
+        jobs = [job for job in jobs if job.batch is None and not job.request.is_batch]
+        if len(jobs) < 2 or self._hashes_inputs:
+            return
+        began = monotonic()
+        inputs = [job.request.inputs[:1][0] for job in jobs]
+        if together := predictor.kind.decode_together(inputs):
+            done = together[1].nonzero()[0].tolist()
+            for index in done:
+                jobs[index].batch = Batch(together[0][index : index + 1])
+            if done:
+                size = sum([jobs[index].call.size for index in done])
+                self._count_decoding(predictor, monotonic() - began, len(done), len(done), size)
+
+    def _count_decoding(
+        self, predictor: Predictor, seconds: float, inputs: int, decoded: int, size: int
+    ) -> None:
+        self.utilisation.add(decoding=seconds, on_gpu=predictor.device != "cpu")
+        self._metrics.decode.observe_many(seconds / inputs, decoded)
+        self.admission.decoding.record(seconds, inputs, size)
 
     def _process(self, jobs: list[Job]) -> list[BatchResult]:
         """Refuses the jobs that would finish too late, and runs the rest, a version at a time."""
@@ -181,6 +206,7 @@ class Executor:
         return [results[id(job)] for job in jobs]
 
     def _predict(self, predictor: Predictor, jobs: list[Job]) -> list[BatchResult]:
+        self._decode_single_inputs(predictor, jobs)
         work = [(self._decoded(job), job.options) for job in jobs]
         began = computed = monotonic()
         rows = 0
@@ -206,8 +232,8 @@ class Executor:
             self.admission.latency.record(rows, searches, graph / at_once, whole / at_once)
             self.utilisation.add(computing=graph / at_once, on_gpu=predictor.device != "cpu")
             self._metrics.count_run(results, rows, graph, whole - graph)
-            for job, result in zip(jobs, results, strict=True):
-                self._metrics.queue.observe_many(began - job.queued_at, len(result.rows))
+            waits = [began - job.queued_at for job in jobs]
+            self._metrics.queue.observe_each(waits, [len(result.rows) for result in results])
         return results
 
 

@@ -23,7 +23,7 @@ class Call:
     def __init__(self, protocol: str, method: str, request_id: str, timeout: float | None) -> None:
         self.protocol, self.method = protocol, method
         is_usable = request_id and REQUEST_ID_PATTERN.fullmatch(request_id)
-        self.id = request_id if is_usable else random.randbytes(12).hex()
+        self.id = request_id if is_usable else f"{random.getrandbits(96):024x}"
         self.start = monotonic()
         self.set_timeout(math.inf if timeout is None else timeout)
         self.size = 0  # of the request, in bytes

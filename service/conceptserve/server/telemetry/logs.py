@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Any
 
 from conceptserve.server.settings import Settings
@@ -18,7 +19,7 @@ Entry = tuple[float, str, Mapping[str, Any]]  # the time, the message, and more 
 _MAX_QUEUED_LINES = 10_000
 _ATOMIC_WRITE_BYTES = 4096  # up to this size, workers' writes to a pipe don't interleave
 _STANDARD_FIELDS = frozenset(vars(logging.makeLogRecord({}))) | {"message", "asctime"}
-_to_json = json.JSONEncoder(default=str).encode
+_to_json = json.JSONEncoder(default=str, check_circular=False).encode
 
 
 @contextmanager
@@ -40,16 +41,21 @@ def log_together(logger: logging.Logger, entries: Sequence[Entry]) -> None:
     """Logs entries at info level. With our own handler, it skips the cost of a LogRecord each."""
     match logging.getLogger().handlers:
         case [_BackgroundHandler() as handler]:
-            for entry in entries:
-                handler.add("info", entry)
+            handler.add("info", entries)
         case _:
             for _, message, fields in entries:
                 logger.info("%s", message, extra=fields)
 
 
 def _json_line(level: str, entry: Entry) -> str:
-    time = datetime.fromtimestamp(entry[0], UTC).isoformat(timespec="milliseconds")
-    return _to_json({"time": time, "level": level, "message": entry[1], **entry[2]})
+    created, message, fields = entry
+    time = f"{_utc_second(int(created))}.{int(created % 1 * 1000):03}+00:00"
+    return _to_json({"time": time, "level": level, "message": message, **fields})
+
+
+@lru_cache(2)
+def _utc_second(timestamp: int) -> str:
+    return f"{datetime.fromtimestamp(timestamp, UTC):%Y-%m-%dT%H:%M:%S}"
 
 
 def _text_line(level: str, entry: Entry) -> str:
@@ -78,12 +84,13 @@ class _BackgroundHandler(logging.Handler):
         fields = {key: value for key, value in vars(record).items() if key not in _STANDARD_FIELDS}
         if record.exc_info:
             fields["traceback"] = "".join(traceback.format_exception(*record.exc_info)).rstrip()
-        self.add(record.levelname.lower(), (record.created, record.getMessage(), fields))
+        self.add(record.levelname.lower(), [(record.created, record.getMessage(), fields)])
 
-    def add(self, level: str, entry: Entry) -> None:
-        if self._lines.qsize() < _MAX_QUEUED_LINES:
+    def add(self, level: str, entries: Sequence[Entry]) -> None:
+        room = max(_MAX_QUEUED_LINES - self._lines.qsize(), 0)
+        for entry in entries[:room]:
             self._lines.put(self._line(level, entry) + "\n")
-        else:
+        for _ in entries[room:]:
             self._lost()
 
     def finish(self) -> None:

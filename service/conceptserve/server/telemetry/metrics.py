@@ -4,13 +4,13 @@ import collections
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cache, partial
-from itertools import chain
+from operator import mul
 from typing import Any, TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
 
 from conceptserve.batch_result import BatchResult
-from conceptserve.columns import Repeated
+from conceptserve.columns import Repeated, Struct, as_dicts, to_list
 from conceptserve.errors import SumMismatchError
 
 # The label for any model name that isn't served. No real name can start with an underscore.
@@ -29,6 +29,15 @@ class _Histogram(Histogram):
         """Records one value `count` times. `observe` costs more than explaining an input does."""
         self._sum.inc(amount * count)
         self._buckets[bisect_left(self._upper_bounds, amount)].inc(count)
+
+    def observe_each(self, amounts: Sequence[float], counts: Sequence[int]) -> None:
+        """As `observe_many` for each pair, but it takes each bucket's lock once."""
+        by_bucket: dict[int, int] = collections.defaultdict(int)
+        for amount, count in zip(amounts, counts, strict=True):
+            by_bucket[bisect_left(self._upper_bounds, amount)] += count
+        self._sum.inc(sum(map(mul, amounts, counts)))
+        for bucket, count in by_bucket.items():
+            self._buckets[bucket].inc(count)
 
 
 class Metrics:
@@ -130,20 +139,28 @@ class ModelMetrics:
         self.batch_size.observe_many(rows, 1)
         self.compute.observe_many(compute, 1)
         self.explain.observe_many(explain / rows, rows)
-        labels, flags = [], []
-        for result in results:
-            if result.rows:  # count the prediction before any interventions
-                own = result.column("original") or result.columns
-                labels += result.in_order(result.values(own.fields["label"]))
-                # A multilabel model counts every label that it predicts.
-                if type(several := result.column("labels")) is Repeated:
-                    labels[-len(result.outcomes) :] = result.errors().values()
-                    labels += chain(*result.values(several))
-                flags += result.in_order(result.values(result.column("unfamiliar")))
-        for label, count in collections.Counter(labels).items():
-            if isinstance(label, str):
+        for columns, start, stop in _answered_rows(results):
+            # Count the prediction before any interventions, or each of several labels.
+            fields = columns.fields
+            labels, first, last = (fields["original"] or columns).fields["label"], start, stop
+            if type(several := fields["labels"]) is Repeated:
+                labels, first, last = several.items, several.offsets[start], several.offsets[stop]
+            for label, count in collections.Counter(to_list(labels, first, last, as_dicts)).items():
                 self.predictions(label).inc(count)
-            elif isinstance(label, SumMismatchError):
-                self.sum_failures.inc(count)
-        if unfamiliar := flags.count(True):
-            self.unfamiliar.inc(unfamiliar)
+            if unfamiliar := sum(to_list(fields["unfamiliar"], start, stop, as_dicts)):
+                self.unfamiliar.inc(unfamiliar)
+        errors = [error for result in results for error in result.errors().values()]
+        if failures := sum([isinstance(error, SumMismatchError) for error in errors]):
+            self.sum_failures.inc(failures)
+
+
+def _answered_rows(results: Sequence[BatchResult]) -> list[tuple[Struct, int, int]]:
+    """Columns, each with a start and a stop. The rows of calls that ran together are joined."""
+    joined: list[tuple[Struct, int, int]] = []
+    for result in results:
+        for run in result.answered_runs():
+            start = run.start
+            if joined and joined[-1][0] is result.columns and joined[-1][2] == start:
+                start = joined.pop()[1]
+            joined.append((result.columns, start, run.stop))
+    return joined
