@@ -3,13 +3,21 @@
 import numpy as np
 import onnx
 import pytest
+import torch
+from onnx.numpy_helper import to_array
+from torch import nn
 
 import conceptserve
 from conceptserve import BundleError, InvalidInputError
 from conceptserve.bundle.reading import open_bundle
+from conceptserve.runtime import sessions
 from conceptserve_training import export, train
+from conceptserve_training.exporting.onnx_export import to_onnx
 from conceptserve_training.exporting.precision import conversion
-from conceptserve_training.exporting.precision.int8 import round_keeping_sums
+from conceptserve_training.exporting.precision.equalising import equalise_convolutions
+from conceptserve_training.exporting.precision.int8 import to_int8
+from conceptserve_training.exporting.precision.probing import channel_maxima
+from conceptserve_training.exporting.precision.rounding import LEVELS, round_weights
 from json_reports import run
 
 KINDS = {"int8": onnx.TensorProto.INT8, "fp16": onnx.TensorProto.FLOAT16}
@@ -22,6 +30,12 @@ def converted(models, tmp_path):
         return export(checkpoint, out=tmp_path, precision=precision, **{"max_loss": 5} | options)
 
     return make
+
+
+def assert_has_small_weights(graph):
+    assert sessions.SMALL_WEIGHTS in [(one.key, one.value) for one in graph.metadata_props]
+    weights = [to_array(one) for one in graph.graph.initializer if one.data_type == KINDS["int8"]]
+    assert max(np.abs(one.astype(int)).max() for one in weights) == 64
 
 
 def assert_prototypes_are_their_sources(bundle):
@@ -46,6 +60,8 @@ def test_a_converted_model_agrees_and_adds_up(models, converted, digit_files, mo
     onnx.checker.check_model(graph)
     assert KINDS[precision] in {tensor.data_type for tensor in graph.graph.initializer}
     assert manifest.precision == precision
+    if precision == "int8":
+        assert_has_small_weights(graph)
     assert manifest.metrics["label_agreement"] > 0.95
     assert manifest.metrics["top_five_agreement"] > 0.8
     exact = open_bundle(models / model).manifest.metrics["test_accuracy"]
@@ -73,10 +89,10 @@ def test_a_transformer_is_converted_and_can_still_be_revised(digit_folders, wher
     assert_prototypes_are_their_sources(bundle)
     run("disable", bundle, digit_folders, "0")
     assert open_bundle(bundle.with_name("3")).manifest.precision == "int8"
+    assert_has_small_weights(onnx.load(bundle.with_name("3") / "model.onnx"))
 
 
 def test_a_loss_of_accuracy_is_refused_unless_it_is_allowed(converted, tmp_path, monkeypatch):
-    to_int8 = conversion.to_int8
     # Ranges taken from blank images, so that every real one saturates.
     monkeypatch.setattr(conversion, "to_int8", lambda graph, x: to_int8(graph, 0 * x + 1e-3))
     with pytest.raises(BundleError, match=r"int8 loses \d+\.\d+ points.*--max-loss"):
@@ -94,10 +110,118 @@ def test_an_impossible_conversion_says_why(converted, model, precision, message)
         converted(model, precision)
 
 
-def test_rounding_keeps_each_kernels_sum():
-    weights = np.random.default_rng(0).normal(size=(8, 16, 3, 3)).astype(np.float32)
-    step = np.abs(weights).max((1, 2, 3), keepdims=True) / 127
-    levels = round_keeping_sums(weights) / step
+def outputs(graph, x):
+    return sessions.open_on_cpu(graph.SerializeToString(), 1).run(None, {"input": x})[0]
+
+
+def error(actual, expected):
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+def graph_of(network, x):
+    return to_onnx(network.eval(), x[:2], "input", ["features"], 20)
+
+
+def nodes_of(graph, kind):
+    return [node for node in graph.graph.node if node.op_type == kind]
+
+
+def smooth_images(channels):
+    """Their neighbouring pixels are correlated, as a photo's are."""
+    torch.manual_seed(0)
+    return nn.functional.interpolate(torch.randn(32, channels, 3, 3), 12, mode="bicubic").numpy()
+
+
+class Residual(nn.Module):
+    """Its channels are uneven. Those before the sigmoid can't be rescaled."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.grouped = nn.Conv2d(4, 8, 3), nn.Conv2d(8, 8, 3, padding=1, groups=2)
+        self.gate, self.last = nn.Conv2d(8, 8, 1), nn.Conv2d(8, 8, 1)
+        for values in (*self.stem.parameters(), *self.grouped.parameters()):
+            values.data[::3] *= 8
+
+    def forward(self, x):
+        x = self.stem(x).relu()
+        x = self.gate(nn.functional.max_pool2d((x + self.grouped(x)).relu(), 2)).relu()
+        return self.last(x) + x.sigmoid()
+
+
+def test_equalising_evens_out_channels_and_changes_no_output():
+    x = smooth_images(4)
+    graph = graph_of(Residual(), x)
+    convolutions = nodes_of(graph, "Conv")
+
+    def spread():
+        (maxima,) = channel_maxima(graph, convolutions[1].input[:1], x, axis=1).values()
+        return maxima.max() / np.median(maxima)
+
+    expected, before = outputs(graph, x), spread()
+    equalise_convolutions(graph, convolutions, x)
+    assert error(outputs(graph, x), expected) < 1e-5
+    assert spread() < 0.6 * before
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: nn.Conv2d(4, 8, 3, stride=2, padding=1, bias=False),
+        lambda: nn.Conv2d(4, 16, (5, 3), groups=4, dilation=(1, 2), bias=False),
+        lambda: nn.Linear(12, 32, bias=False),
+    ],
+    ids=["strided", "grouped", "linear"],
+)
+def test_rounding_beats_the_nearest_level_on_unseen_inputs(layer):
+    seen, unseen = np.split(smooth_images(4), 2)
+    graph = graph_of(layer(), seen)
+    (stored,), layers = graph.graph.initializer, nodes_of(graph, "Conv") + nodes_of(graph, "MatMul")
+    weights, expected = to_array(stored), outputs(graph, unseen)
+    within_filter = (1, 2, 3) if weights.ndim == 4 else 0
+    steps = np.abs(weights).max(within_filter, keepdims=True) / LEVELS
+
+    round_weights(graph, layers, seen)
+    levels, ours = to_array(stored) / steps, error(outputs(graph, unseen), expected)
     assert np.allclose(levels, levels.round(), atol=1e-3)
-    assert np.abs(levels - weights / step).max() < 1
-    assert np.abs((levels - weights / step).sum((2, 3))).max() <= 0.501
+    assert np.allclose(np.abs(levels).max(within_filter), LEVELS)
+    stored.CopyFrom(onnx.numpy_helper.from_array((weights / steps).round() * steps, stored.name))
+    assert ours < 0.7 * error(outputs(graph, unseen), expected)
+
+
+def test_values_that_a_relu_discards_use_none_of_a_summands_range():
+    class Block(nn.Conv2d):
+        def forward(self, x):
+            return (x + super().forward(x)).relu()
+
+    x, block = smooth_images(4), Block(4, 4, 1)
+    block.bias.data[0] = -1000
+    graph = graph_of(block, x)
+    expected = outputs(graph, x)
+    assert error(outputs(to_int8(graph, x), x), expected) < 0.05
+
+
+@pytest.mark.parametrize("is_promised", [True, False])
+@pytest.mark.parametrize("kind", ["Conv", "MatMul"])
+def test_the_largest_products_are_exact_on_a_cpu_without_vnni(kind, is_promised, monkeypatch):
+    """Without the promise the weights have 8 bits, as in earlier bundles."""
+    x = np.ones((2, 32, 4, 32), np.float32)
+    layer = nn.Conv2d(32, 32, 3, bias=False) if kind == "Conv" else nn.Linear(32, 32, bias=False)
+    nn.init.ones_(layer.weight)
+    graph = graph_of(layer, x)
+    expected, graph = outputs(graph, x), to_int8(graph, x)
+    if not is_promised:
+        del graph.metadata_props[:]
+        stored = {one.name: one for one in graph.graph.initializer}
+        for name, factor in (("quantized", 127 / 64), ("scale", 64 / 127)):
+            (one,) = (v for k, v in stored.items() if k.endswith(name) and v.dims)
+            old = to_array(one)
+            one.CopyFrom(onnx.numpy_helper.from_array((old * factor).astype(old.dtype), one.name))
+
+    monkeypatch.setattr(sessions, "has_vnni", lambda: False)
+    session = sessions.open_on_cpu(graph.SerializeToString(), 1)
+    assert session.run(None, {"input": x})[0] == pytest.approx(expected, rel=1e-4)
+    if is_promised:
+        with pytest.raises(RuntimeError, match="x64quantprecision"):
+            session.get_session_options().get_session_config_entry("session.x64quantprecision")
+    else:
+        assert session.get_session_options().get_session_config_entry("session.x64quantprecision")

@@ -43,4 +43,6 @@ def append_steps(
     declared = {output.name: output for output in (*graph.output, *added.output)}
     del graph.output[:]
     graph.output.extend(declared.values())
-    return onnx.utils.Extractor(model).extract_model([graph.input[0].name], list(declared))
+    edited = onnx.utils.Extractor(model).extract_model([graph.input[0].name], list(declared))
+    edited.metadata_props.extend(model.metadata_props)  # which the extractor leaves out
+    return edited

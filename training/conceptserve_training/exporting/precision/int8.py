@@ -2,13 +2,14 @@
 
 Every scale is fixed at export. A scale computed from each batch would make an input's answer depend
 on the other inputs in its batch.
+
+Weights keep 7 bits. An x86 CPU without VNNI adds two products in 16 bits, which 8 could overflow.
 """
 
 import io
 import logging
-import math
 import tempfile
-from collections.abc import Iterator
+from collections import Counter
 from contextlib import redirect_stdout
 from itertools import takewhile
 from pathlib import Path
@@ -16,16 +17,16 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime as ort
 from onnx.numpy_helper import from_array, to_array
-from onnxruntime.quantization import (
-    CalibrationDataReader,
-    CalibrationMethod,
-    QuantType,
-    quantize_static,
-)
+from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
 
-_LEVELS = 127
+from conceptserve.runtime.sessions import SMALL_WEIGHTS
+from conceptserve_training.exporting.precision.equalising import (
+    equalise_convolutions,
+    equalise_products,
+)
+from conceptserve_training.exporting.precision.probing import feeds, inner_tensors
+from conceptserve_training.exporting.precision.rounding import round_weights
 
 
 def to_int8(model: onnx.ModelProto, samples: np.ndarray) -> onnx.ModelProto:
@@ -41,21 +42,20 @@ def to_int8(model: onnx.ModelProto, samples: np.ndarray) -> onnx.ModelProto:
 
     options: dict[str, Any]
     if size(products) > size(convolutions):  # a transformer, where only MatMul is quantised
-        _move_outliers_to_weights(model, products, samples)
+        equalise_products(model, products, samples)
+        round_weights(model, products, samples)
         options = {
             "op_types_to_quantize": ["MatMul"],
             "nodes_to_quantize": [node.name for node in products],
             "extra_options": {"OpTypesToExcludeOutputQuantization": ["MatMul"]},
         }
     else:
-        for tensor in (weights[node.input[1]] for node in convolutions):
-            tensor.CopyFrom(from_array(round_keeping_sums(to_array(tensor)), tensor.name))
+        equalise_convolutions(model, convolutions, samples)
+        round_weights(model, convolutions, samples)
         _spread_pixel_scaling(model.graph, samples)
         options = {
             "op_types_to_quantize": ["Conv", "Add", "Relu", "MaxPool"],
-            # Clipping one value in 100,000 gives the rest finer steps. The stride bounds memory.
-            "calibrate_method": CalibrationMethod.Percentile,
-            "extra_options": {"CalibStridedMinMax": math.gcd(len(samples), 8)},
+            "extra_options": {"TensorQuantOverrides": _ranges_of_summands(model, samples)},
         }
 
     logging.disable(logging.WARNING)  # the quantiser logs its advice to the root logger
@@ -66,30 +66,37 @@ def to_int8(model: onnx.ModelProto, samples: np.ndarray) -> onnx.ModelProto:
             quantize_static(
                 *(source, target, _Samples(model, samples)),
                 per_channel=True,
+                reduce_range=True,
                 activation_type=QuantType.QUInt8,
                 **options,
             )
-            return onnx.load(target)
+            quantised = onnx.load(target)
     finally:
         logging.disable(logging.NOTSET)
+    onnx.helper.set_model_props(quantised, dict([SMALL_WEIGHTS]))
+    return quantised
 
 
-def round_keeping_sums(weights: np.ndarray) -> np.ndarray:
-    """Rounds to each filter's int8 grid so that a kernel's errors cancel (Guo et al., 2022).
-
-    Neighbouring pixels are similar, so errors of one sign would add up.
-    """
-    filters, channels = weights.shape[:2]
-    kernels = weights.reshape(filters, channels if weights[0, 0].size > 1 else 1, -1)
-    step = np.abs(kernels).max((1, 2), keepdims=True).clip(1e-30) / _LEVELS
-    exact = kernels.astype(np.float64) / step
-    errors = exact - exact.round()
-    lacking = errors.sum(2, keepdims=True).round()
-    # The weights that came nearest to rounding the other way make up the difference.
-    ranks = (-errors * np.sign(lacking)).argsort(2).argsort(2)
-    levels = exact.round() + np.sign(lacking) * (ranks < np.abs(lacking))
-    rounded: np.ndarray = levels.clip(-_LEVELS, _LEVELS) * step
-    return rounded.reshape(weights.shape).astype(np.float32)
+def _ranges_of_summands(
+    model: onnx.ModelProto, samples: np.ndarray
+) -> dict[str, list[dict[str, np.floating]]]:
+    """In Relu(a + b), any a below −b gives zero, so a's range needn't reach that far down."""
+    nodes = model.graph.node
+    uses = Counter(name for node in nodes for name in node.input)
+    rectified = {node.input[0] for node in nodes if node.op_type == "Relu"}
+    convolved = {node.output[0] for node in nodes if node.op_type == "Conv"}
+    others = {
+        a: b
+        for node in nodes
+        if node.op_type == "Add" and node.output[0] in rectified and uses[node.output[0]] == 1
+        for a, b in (node.input, node.input[::-1])
+        if a in convolved and uses[a] == 1
+    }
+    lowest = dict.fromkeys(others, np.float32(0))
+    for tensors in inner_tensors(model, [*others, *others.values()], samples):
+        for a, b in others.items():
+            lowest[a] = min(lowest[a], np.maximum(tensors[a], -tensors[b]).min())
+    return {name: [{"rmin": value}] for name, value in lowest.items()}
 
 
 def _spread_pixel_scaling(graph: onnx.GraphProto, samples: np.ndarray) -> None:
@@ -109,53 +116,9 @@ def _spread_pixel_scaling(graph: onnx.GraphProto, samples: np.ndarray) -> None:
         graph.value_info.remove(stated)
 
 
-def _move_outliers_to_weights(
-    model: onnx.ModelProto, products: list[onnx.NodeProto], samples: np.ndarray
-) -> None:
-    """SmoothQuant (Xiao et al., 2023): keeps a few large channels from using up the range."""
-    graph = model.graph
-    weights = {tensor.name: tensor for tensor in graph.initializer}
-    for node, maximum in zip(products, _channel_maxima(model, products, samples), strict=True):
-        matrix, name = to_array(weights[node.input[1]]), f"{node.name}_smoothed"
-        rows = np.abs(matrix).max(1)
-        shift = np.sqrt(maximum.clip(1e-3 * maximum.max() + 1e-12) / rows.clip(1e-5))
-        weights[node.input[1]].CopyFrom(from_array(matrix * shift[:, None], node.input[1]))
-        graph.initializer.append(from_array(1 / shift, f"{name}_by"))
-        scaling = onnx.helper.make_node("Mul", [node.input[0], f"{name}_by"], [name], name)
-        place = next(index for index, other in enumerate(graph.node) if other.name == node.name)
-        node.input[0] = name
-        graph.node.insert(place, scaling)
-
-
-def _channel_maxima(
-    model: onnx.ModelProto, nodes: list[onnx.NodeProto], samples: np.ndarray
-) -> list[np.ndarray]:
-    """The largest magnitude in each channel of each node's input."""
-    names, probe = [node.input[0] for node in nodes], onnx.ModelProto()
-    probe.CopyFrom(model)
-    probe.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, set(names)))
-    session = ort.InferenceSession(probe.SerializeToString(), providers=["CPUExecutionProvider"])
-    each = [
-        [np.abs(x).reshape(-1, x.shape[-1]).max(0) for x in session.run(names, feed)]
-        for feed in _feeds(model, samples)
-    ]
-    return [np.max(maxima, 0) for maxima in zip(*each, strict=True)]
-
-
-def _feeds(model: onnx.ModelProto, samples: np.ndarray) -> Iterator[dict[str, np.ndarray]]:
-    return ({model.graph.input[0].name: sample[None]} for sample in samples)
-
-
 class _Samples(CalibrationDataReader):  # type: ignore[misc]
     def __init__(self, model: onnx.ModelProto, samples: np.ndarray) -> None:
-        self._model, self._samples = model, samples
-        self.set_range(0, len(samples))
-
-    def __len__(self) -> int:
-        return len(self._samples)
-
-    def set_range(self, start_index: int, end_index: int) -> None:
-        self._feeds = _feeds(self._model, self._samples[start_index:end_index])
+        self._feeds = feeds(model, samples)
 
     def get_next(self) -> dict[str, np.ndarray] | None:
         return next(self._feeds, None)
