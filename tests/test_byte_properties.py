@@ -175,3 +175,10 @@ def test_an_idx_file_with_a_wrong_header_or_length_is_refused(folder, pictures, 
         file = pack(file)[: -data.draw(st.integers(1, len(file)))]
     with pytest.raises(InvalidInputError, match="train-images-idx3-ubyte"):
         read_idx_files(folder, file, idx(pictures[:, 0, 0]))
+
+
+@pytest.mark.parametrize("shape", [(2, 0, 0), (0, 2**32 - 1, 2**32 - 1)])
+def test_an_idx_file_of_impossible_pictures_is_refused(folder, shape):
+    images, labels = struct.pack(">2xBB3I", 8, 3, *shape), idx(np.zeros(shape[0], np.uint8))
+    with pytest.raises(InvalidInputError, match="expected from one pixel"):
+        read_idx_files(folder, images, labels)

@@ -13,14 +13,14 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.speed import costs, local, servers
+from benchmarks.speed import costs, growth, local, servers
 from benchmarks.speed.contenders import Work, install_peers
 from conceptserve.runtime.cores import usable_cores
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    rows = ["install", "tables", "local", "images", "jpeg", "explanation", "post-hoc"]
+    rows = ["install", "tables", "growth", "local", "images", "jpeg", "explanation", "post-hoc"]
     parser.add_argument("row", choices=rows)
     parser.add_argument("bundles", nargs="*", type=Path, help="images takes float32, then int8")
     parser.add_argument("--data", type=Path, help="a CSV file of numbers, or a folder of JPEGs")
@@ -38,6 +38,11 @@ def main() -> None:
     pace = given.rounds, given.seconds
     if given.row == "tables":
         servers.tables(_table_work(given.bundles[0], given.data), given.peers, *pace)
+        return
+    if given.row == "growth":
+        work = _table_work(given.bundles[0], given.data)
+        growth.workers(work, *pace)
+        growth.call_sizes(work, *pace)
         return
     if given.row == "local":
         work = _table_work(given.bundles[0], given.data)

@@ -160,6 +160,8 @@ class Work:
             listed = np.array(got.outputs[0].contents.int64_contents, np.int64)
             check(turn, b"".join(got.raw_output_contents) or listed.tobytes())
 
+        if peer == "pyvoy":
+            return self.ours(f"127.0.0.1:{port}")
         if peer == "bare":
             return Endpoint(f"http://127.0.0.1:{port}/Bare/Label", raw, check)
         if peer == "mosec":
@@ -190,8 +192,8 @@ def _url(address: str, method: str) -> str:
 def peer(name: str, environments: Path, work: Work) -> Iterator[int]:
     """Yields its port, once it gives right answers."""
     port, scripts = next(_ports), Path(__file__).with_name("peers")
-    command = [sys.executable, scripts / "bare.py"]
-    if name != "bare":
+    command = [sys.executable, scripts / ("bare.py" if name == "bare" else f"with_{name}.py")]
+    if name in PEERS:
         command = [environments.absolute() / name / "bin/python", scripts / f"with_{name}.py"]
     if name == "mosec":
         command += ["--address", "127.0.0.1", "--port", str(port), "--timeout", "60000"]

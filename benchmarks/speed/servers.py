@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
+from importlib.util import find_spec
 from itertools import cycle
 from pathlib import Path
 from statistics import median
@@ -19,36 +20,43 @@ from conceptserve.runtime.cores import usable_cores
 from conceptserve.server.spawning import spawn_server
 
 CALLERS = 32
-_BATCH, _BATCH_CALLERS = 1024, 8
+BATCH, BATCH_CALLERS, STREAM_ROWS = 1024, 8, 1024
 
 
 def tables(work: Work, environments: Path, rounds: int, seconds: float) -> None:
     with ExitStack() as stack:
         one = stack.enter_context(spawn_server(work.bundle.path, "--device=cpu"))
-        several = stack.enter_context(
-            spawn_server(work.bundle.path, "--device=cpu", f"--workers={usable_cores()}")
-        )
         ports = {n: stack.enter_context(peer(n, environments, work)) for n in ("bare", *PEERS)}
         singles = {
             "ours": work.ours(one.grpc),
             "ours, by column name": work.ours(one.grpc, named=True),
             "ours, as JSON": work.over_http(one.http),
-            "ours, a worker a core": work.ours(several.grpc),
+            "an empty grpcio handler": work.empty_handler(ports["bare"]),
         } | {name: work.theirs(name, port) for name, port in ports.items()}
+        if find_spec("pyvoy"):
+            port = stack.enter_context(peer("pyvoy", environments, work))
+            singles["ours, behind pyvoy"] = work.theirs("pyvoy", port)
         batches = {
-            "our batches": work.ours(one.grpc, _BATCH),
-            "our batches, by column name": work.ours(one.grpc, _BATCH, named=True),
-            "our batches, a worker a core": work.ours(several.grpc, _BATCH),
-            "triton's batches": work.theirs("triton", ports["triton"], _BATCH),
+            "our tables": work.by_column(one.grpc, BATCH),
+            "our batches": work.ours(one.grpc, BATCH),
+            "our batches, by column name": work.ours(one.grpc, BATCH, named=True),
+            "triton's batches": work.theirs("triton", ports["triton"], BATCH),
         }
-        print(f"Tables: one row from {CALLERS} callers, or {_BATCH} from {_BATCH_CALLERS}")
-        measures = _rates(singles, CALLERS, seconds) | _rates(batches, _BATCH_CALLERS, seconds)
+        print(f"Tables: one row from {CALLERS} callers, or {BATCH} from {BATCH_CALLERS}")
+        measures = rates(singles, CALLERS, seconds) | rates(batches, BATCH_CALLERS, seconds)
+        stream, runtime = work.on_streams(one.grpc, STREAM_ROWS), work.bundle.path / "model.onnx"
+        for count in (1, BATCH_CALLERS):
+            measures |= rates({f"ours, on {count} streams": stream}, count, seconds)
+        for lanes in (1, usable_cores()):
+            alone = partial(run_alone, session(runtime, 1), work.inputs, BATCH, lanes, seconds)
+            measures[f"runtime alone, on {lanes} cores"] = alone
         result = Rounds(measures, rounds, "rows/s")
-    for name in ports:
+    for name in (*ports, "an empty grpcio handler"):
         result.ratio("ours", name)
-    result.ratio("ours, as JSON", "ours")
-    result.ratio("our batches", "bare")
-    result.ratio("our batches", "triton's batches")
+    if "ours, behind pyvoy" in singles:
+        result.ratio("ours, behind pyvoy", "ours")
+    for name in ("triton's batches", *(one for one in measures if one.startswith("runtime"))):
+        result.ratio("our tables", name)
 
 
 def images(work: Work, int8: Work, environments: Path, rounds: int, seconds: float) -> None:
@@ -69,7 +77,7 @@ def images(work: Work, int8: Work, environments: Path, rounds: int, seconds: flo
             "runtime alone, batches of 8": partial(run_alone, wide, pixels, 8, 1, seconds),
         }
         print(f"Images: JPEG files from {CALLERS} callers. The runtime alone gets decoded pixels")
-        result = Rounds(_rates(endpoints, CALLERS, seconds) | alone, rounds, "images/s")
+        result = Rounds(rates(endpoints, CALLERS, seconds) | alone, rounds, "images/s")
         best = result.best(list(PEERS))
         result.ratio("ours", result.best(list(alone)))
         result.ratio("ours", best)
@@ -100,21 +108,23 @@ def session(model: Path | bytes, threads: int, provider: str = "CPU") -> ort.Inf
 
 
 def run_alone(
-    runtime: ort.InferenceSession, pixels: np.ndarray, batch: int, lanes: int, seconds: float
+    runtime: ort.InferenceSession, inputs: np.ndarray, batch: int, lanes: int, seconds: float
 ) -> float:
+    name = runtime.get_inputs()[0].name
+
     def lane(_: int) -> float:
-        batches = cycle([np.roll(pixels, -i, 0)[np.arange(batch) % len(pixels)] for i in range(4)])
-        runtime.run(["logits"], {"image": next(batches)})
+        batches = cycle([np.roll(inputs, -i, 0)[np.arange(batch) % len(inputs)] for i in range(4)])
+        runtime.run(["logits"], {name: next(batches)})
         start, done = perf_counter(), 0
         while (took := perf_counter() - start) < seconds:
-            done += len(runtime.run(["logits"], {"image": next(batches)})[0])
+            done += len(runtime.run(["logits"], {name: next(batches)})[0])
         return done / took
 
     with ThreadPoolExecutor(lanes) as pool:
         return sum(pool.map(lane, range(lanes)))
 
 
-def _rates(endpoints: dict[str, Endpoint], callers: int, seconds: float) -> dict:
+def rates(endpoints: dict[str, Endpoint], callers: int, seconds: float) -> dict:
     def rate(endpoint: Endpoint) -> float:
         return drive(endpoint, callers, seconds).per_second
 

@@ -3,8 +3,6 @@
 import asyncio
 import dataclasses
 import json
-import signal
-import sys
 from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
@@ -72,8 +70,6 @@ def bench(
         if server is None and remote.is_path(model):
             from conceptserve.bundle.reading import open_bundle
 
-            # So that the spawned server is stopped too.
-            signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
             bundle, token, tls = open_bundle(Path(model)), None, None
             model, server = bundle.name, stack.enter_context(spawn_server(bundle.path, *flags)).grpc
         elif flags != ["--workers=1", "--device=auto"]:

@@ -9,6 +9,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from conceptserve.errors import InvalidInputError, listed
 from conceptserve.files import DICOM_SUFFIXES, IMAGE_SUFFIXES, files_under
+from conceptserve.inputs.image_size import require_short_sides
 from conceptserve.inputs.images import FORMATS
 from conceptserve_training.data.dataset import Example, split_named
 
@@ -57,6 +58,7 @@ def read_mask(file: Path, size: tuple[int, int]) -> np.ndarray:
     """
     try:
         with Image.open(file, formats=FORMATS) as image:
+            require_short_sides(*image.size)
             is_lossy, strength = image.format in _LOSSY, _strength(ImageOps.exif_transpose(image))
     except Exception as error:  # Pillow's decoders raise many types on damaged files
         why = "it isn't an image" if isinstance(error, UnidentifiedImageError) else str(error)[:100]

@@ -15,7 +15,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from conceptserve.batch_result import BatchResult
-from conceptserve.errors import ConceptServeError, OverloadedError
+from conceptserve.errors import ConceptServeError, DeadlineExceededError, OverloadedError
 from conceptserve.protocol import protobuf_form, table_form
 from conceptserve.protocol.headers import AUTHORIZATION, REQUEST_BYTES, REQUEST_ID, RETRY_AFTER_MS
 from conceptserve.protocol.limits import MB
@@ -185,6 +185,8 @@ class GrpcTransport:
             await self._streams.serve(context, call.id, headers.get(AUTHORIZATION, ""))
         except Exception as error:
             self._calls.end(self._calls.begin("grpc", call.method, call.id, None), error)
+            if isinstance(error, DeadlineExceededError):  # the status waits behind unread results
+                limit_reply_time(context, self.address)
             status = _status(public_error(error, call))
         else:
             context.set_trailing_metadata(((REQUEST_ID, call.id),))

@@ -19,7 +19,7 @@ _REPLY_SECONDS = 120
 
 
 def limit_reply_time(context: Any, own_address: str) -> None:
-    """Call it on the event loop, just before a unary call's handler returns a large reply."""
+    """Call it on the event loop, as a handler ends with much left to send."""
     loop = asyncio.get_running_loop()
     work = None, _disconnect, context.peer(), int(own_address.rpartition(":")[2])
     timer = loop.call_later(_REPLY_SECONDS, loop.run_in_executor, *work)

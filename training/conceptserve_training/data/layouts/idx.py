@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from conceptserve.errors import InvalidInputError
+from conceptserve.inputs.image_size import MAX_PIXELS
 from conceptserve.files import visible
 from conceptserve_training.data.dataset import Example, split_named
 
@@ -55,5 +56,10 @@ def _idx_array(path: Path, dimensions: int) -> np.ndarray:
     if data[:4] != bytes([0, 0, 8, dimensions]) or len(data) != start + math.prod(shape):
         raise InvalidInputError(
             f"{path} is not a whole IDX file; expected unsigned bytes in {dimensions} dimension(s)"
+        )
+    if not all(shape[1:]) or math.prod(shape[1:]) > MAX_PIXELS:
+        raise InvalidInputError(
+            f"{path} has pictures of {shape[1]} × {shape[2]} pixels; expected from one pixel to "
+            f"{MAX_PIXELS // 10**6} megapixels"
         )
     return np.frombuffer(data, np.uint8, offset=start).reshape(shape)
