@@ -81,3 +81,10 @@ def test_any_bytes_give_whole_rows_or_a_message(path, start, pieces):
     for row in (row for _, row in rows if isinstance(row, dict)):
         assert list(row) == table.columns
         assert "\0" not in "".join(row.values())
+
+
+def test_commas_in_cells_of_several_lines_are_not_taken_for_the_delimiter(tmp_path):
+    address = '"Smith, John\n1 Main St, Apt 2\nSpringfield, IL"'
+    rows = [f"{address};{age};{'x' if age % 3 else address}" for age in range(30, 60)]
+    (path := tmp_path / "addresses.csv").write_text("\n".join(["from;age;to", *rows]))
+    assert [len(record.cells) for record in DelimitedFile(path).records()] == [3] * 31

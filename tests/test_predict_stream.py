@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import count, islice, repeat
 from queue import SimpleQueue
+from unittest.mock import Mock
 
 import grpc
 import pytest
@@ -134,6 +135,41 @@ def test_a_request_over_the_size_limit_fails_alone(directory, garment):
     with serving(directory, max_request_mb=1) as server, Client(server.grpc) as client:
         got = client.predict_stream("fashion", [garment, bytes(2**21), garment])
         assert list(map(type, got)) == [Prediction, LimitError, Prediction]
+
+
+def test_the_asynchronous_client_learns_why_a_stream_ended_during_a_write(directory, garment):
+    async def outcomes(token):
+        async with AsyncClient(server.grpc, token=token) as client:
+            inputs = [bytes(2**22), *[garment] * 5]
+            return [type(one) async for one in client.predict_stream("fashion", inputs)]
+
+    (tokens := directory.with_name("tokens")).write_text(TOKEN)
+    with serving(directory, max_request_mb=1, token_file=tokens) as server:
+        for _ in range(5):  # gRPC hides the status only some of the time
+            assert asyncio.run(outcomes(TOKEN)) == [LimitError, *[Prediction] * 5]
+            with pytest.raises(UnauthenticatedError):
+                asyncio.run(outcomes(OTHER))
+
+
+def test_unread_results_leave_no_request_waiting(directory, garment, monkeypatch):
+    """Shutdown waits for every request that has been read."""
+    blocked = []
+
+    async def write(_):
+        blocked.append(True)
+        await asyncio.sleep(3600)
+
+    def start(self, service, receiver, calls, context, *more):
+        construct(self, service, receiver, calls, Mock(read=context.read, write=write), *more)
+
+    construct = grpc_streams._Stream.__init__
+    monkeypatch.setattr(grpc_streams._Stream, "__init__", start)
+    with serving(directory) as server, raw_stream(server) as (send, call):
+        send(request("fashion", garment))
+        eventually(lambda: blocked)
+        send(request("fashion", garment))
+        eventually(lambda: metric(server, "requests_total", model="fashion", code="OK") == 2)
+        call.cancel()
 
 
 def test_a_busy_model_slows_a_stream_and_refuses_nothing(directory, garment, monkeypatch):

@@ -15,7 +15,7 @@ import conceptserve
 import loan_models
 from conceptserve import AsyncClient, Client, InvalidInputError, Prediction, SumMismatchError
 from conceptserve.explain import explainer
-from conceptserve.protocol import limits
+from conceptserve.protocol import limits, table_requests
 from conceptserve.protocol.packed import as_array, fill, varint
 from conceptserve.protocol.table_reading import read_table
 from conceptserve.protocol.table_requests import column_message
@@ -164,6 +164,27 @@ def test_a_malformed_table_is_refused(demo, columns, options, message):
     assert message in failure.value.details()
 
 
+@pytest.mark.parametrize(
+    "columns",
+    [
+        [{"name": "year", "texts": {"values": ["9" * 10**5], "indices": {"values": [0] * 1024}}}],
+        [{"name": f"{i}", "texts": {"values": ["no"] * 60}} for i in range(20)],
+    ],
+)
+def test_too_much_text_is_refused_before_it_is_unpacked(demo, columns, monkeypatch):
+    monkeypatch.setattr(table_requests, "MAX_TABLE_TEXTS", 1100)
+    with pytest.raises(grpc.RpcError, match="too much text") as failure:
+        call(demo[0], columns)
+    assert failure.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+
+
+def test_a_wide_table_of_short_texts_is_answered(demo, penguins):
+    frame = pd.concat([penguins.dropna()] * 4)[:1020]
+    flags = [{"name": f"{i}", "texts": {"values": ["Y", "N", ""] * 340}} for i in range(220)]
+    columns = [column_message(name, cells) for name, cells in frame.items()]
+    assert len(call(demo[0], [*columns, *flags]).rows) == 1020
+
+
 def test_unusual_frames(demo, penguins):
     _, client = demo
     few = penguins[:3]
@@ -181,6 +202,10 @@ def test_unusual_frames(demo, penguins):
         Prediction,
         InvalidInputError,
     ]
+    huge = few.assign(year=pd.Series([2008, 10**400, 2007], dtype=object))
+    assert [type(one) is Prediction for one in client.predict_batch("penguins", huge)] == [1, 0, 1]
+    extras = few.join(pd.DataFrame({1: [0] * 3, "1": [0] * 3}))
+    assert client.predict_batch("penguins", extras) == client.predict_batch("penguins", few)
     assert "expects 'image'" in str(client.predict_batch("fashion", few)[2])
     assert client.predict_batch("penguins", few, counterfactual=True)[0].counterfactual
 

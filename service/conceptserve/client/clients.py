@@ -46,9 +46,6 @@ class _BaseClient:
         self._channels = open_channels(self._grpc_api, address, tls, connections)
         self._stubs = cycle([PredictionServiceStub(channel) for channel in self._channels])
 
-    def _stream_method(self) -> Any:
-        return next(self._stubs).PredictStream
-
 
 class Client(_BaseClient):
     """A connection to a server, which any number of threads may share.
@@ -123,7 +120,7 @@ class Client(_BaseClient):
         restarts, the unanswered ones are sent again.
         """
         request = model, version, options, request_id
-        return stream(self._stream_method, self._policy, inputs, *request)
+        return stream(self._stubs, self._policy, inputs, *request)
 
     def list_models(self) -> list[ModelInfo]:
         reply = self._call("ListModels", pb.ListModelsRequest())
@@ -221,7 +218,7 @@ class AsyncClient(_BaseClient):
         **options: Unpack[Options],
     ) -> AsyncIterator[Outcome]:
         request = model, version, options, request_id
-        return async_stream(self._stream_method, self._policy, inputs, *request)
+        return async_stream(self._stubs, self._policy, inputs, *request)
 
     async def list_models(self) -> list[ModelInfo]:
         reply = await self._call("ListModels", pb.ListModelsRequest())

@@ -105,10 +105,10 @@ class SplitBatch:
         return Predictions((self._outcomes.get(i, unsent) for i in range(self._count)), self._index)
 
     def _frame_parts(self, frame: Any, start: int) -> Iterator[Part]:
-        named = zip(column_names(frame.columns), frame.items(), strict=True)
+        named = dict(zip(column_names(frame.columns), frame.items(), strict=True)).items()
         try:
             columns = [column_message(name, one) for name, (_, one) in named if self._by_column]
-        except ValueError:  # a text that isn't valid Unicode must fail only its own row
+        except (ValueError, OverflowError):  # a cell that can't be sent must fail only its own row
             columns = []
         if columns:
             yield Part(start, frame, columns)

@@ -4,7 +4,7 @@ import asyncio
 import threading
 import time
 from collections import deque
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from copy import copy
 from queue import SimpleQueue
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import grpc
 
 from conceptserve.client.connection import Attempts, CallPolicy
-from conceptserve.errors import ConceptServeError, InvalidInputError, LimitError
+from conceptserve.errors import ConceptServeError, InvalidInputError, LimitError, UnavailableError
 from conceptserve.explain.options import Options
 from conceptserve.inputs.raw import Input, each_input
 from conceptserve.protocol.reading import read_outcome
@@ -39,7 +39,7 @@ class _Unanswered:
         self._answered = self._answered_at_last_failure = 0
         self._queue: Any = SimpleQueue()
         self._is_finished = False
-        self.inputs_error: Exception | None = None
+        self._inputs_error: Exception | None = None
         self._lock = threading.Lock()
 
     def add(self, value: Input) -> None:
@@ -55,7 +55,7 @@ class _Unanswered:
     def finish(self, error: Exception | None = None) -> None:
         """No more inputs will come. `error` is what their iterator raised."""
         with self._lock:
-            self._is_finished, self.inputs_error = True, error
+            self._is_finished, self._inputs_error = True, error
             self._queue.put_nowait(None)
 
     def send_through(self, queue: Any) -> None:
@@ -72,6 +72,20 @@ class _Unanswered:
             _, error = self._requests.popleft()
         self._answered += 1
         return error or read_outcome(result)
+
+    def end(self) -> None:
+        """After a call has ended with no error."""
+        if self._inputs_error:
+            raise self._inputs_error
+        if self._requests or not self._is_finished:
+            raise UnavailableError("the stream was closed before every input was answered")
+
+    def largest_without_model(self) -> pb.PredictRequest:
+        """A server refuses it for its size or token, as it did the stream, but never runs it."""
+        with self._lock:
+            requests = [self._empty, *(request for request, _ in self._requests)]
+        (largest := copy(max(requests, key=lambda one: one.ByteSize()))).model = ""
+        return largest
 
     def pause_after(self, failure: grpc.RpcError) -> float:
         """Seconds to wait before the next call. Raises the error if there should be none."""
@@ -91,12 +105,12 @@ class _Unanswered:
 
 
 def stream(
-    method: Callable[[], Any],
+    stubs: Iterator[Any],
     policy: CallPolicy,
     inputs: Iterable[Input],
     *request: Any,
 ) -> Iterator[Outcome]:
-    """`method` gives the stub's method on the next connection. Another thread reads the inputs."""
+    """`stubs` rotates over the connections. Another thread reads the inputs."""
     unanswered, values = _Unanswered(policy, *request), each_input(inputs)
     room, closed = threading.Semaphore(_READ_AHEAD), threading.Event()
 
@@ -116,7 +130,9 @@ def stream(
     try:
         while True:
             unanswered.send_through(queue := SimpleQueue[pb.PredictRequest | None]())
-            call = method()(iter(queue.get, None), metadata=unanswered.attempts.metadata)
+            call = next(stubs).PredictStream(
+                iter(queue.get, None), metadata=unanswered.attempts.metadata
+            )
             try:
                 for result in call:
                     room.release()
@@ -131,12 +147,11 @@ def stream(
     finally:
         closed.set()
         room.release()
-    if unanswered.inputs_error:
-        raise unanswered.inputs_error
+    unanswered.end()
 
 
 async def async_stream(
-    method: Callable[[], Any],
+    stubs: Iterator[Any],
     policy: CallPolicy,
     inputs: Iterable[Input] | AsyncIterable[Input],
     *request: Any,
@@ -162,22 +177,36 @@ async def async_stream(
     try:
         while True:
             unanswered.send_through(queue := asyncio.Queue[pb.PredictRequest | None]())
-            call = method()(requests(queue), metadata=unanswered.attempts.metadata)
+            stub = next(stubs)
+            call = stub.PredictStream(requests(queue), metadata=unanswered.attempts.metadata)
             try:
                 async for result in call:
                     room.release()
                     yield unanswered.outcome(result)
                 break
             except grpc.RpcError as failure:
-                pause = unanswered.pause_after(failure)
+                pause = unanswered.pause_after(await _real_failure(failure, stub, unanswered))
             finally:
                 call.cancel()
                 queue.put_nowait(None)
             await asyncio.sleep(pause)
     finally:
         feeder.cancel()
-    if unanswered.inputs_error:
-        raise unanswered.inputs_error
+    unanswered.end()
+
+
+async def _real_failure(failure: grpc.RpcError, stub: Any, unanswered: _Unanswered) -> Any:
+    """grpc.aio reports INTERNAL in place of the server's status if a write was in progress."""
+    if failure.code() != grpc.StatusCode.INTERNAL:
+        return failure
+    metadata = unanswered.attempts.metadata
+    try:
+        await stub.Predict(unanswered.largest_without_model(), metadata=metadata, timeout=60)
+    except grpc.RpcError as refusal:
+        if refusal.code() != grpc.StatusCode.INVALID_ARGUMENT:
+            return refusal
+    no_metadata = grpc.aio.Metadata()
+    return grpc.aio.AioRpcError(grpc.StatusCode.UNAVAILABLE, no_metadata, no_metadata, "it ended")
 
 
 async def _as_async(values: Iterable[Input]) -> AsyncIterator[Input]:

@@ -65,9 +65,6 @@ class FrameRows(Sequence[RawInput]):
         return self._count
 
     def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            part = {name: cells[index] for name, cells in self.columns.items()}
-            return FrameRows(part, len(range(self._count)[index]))
         return raw_input({name: cells[index] for name, cells in self._lists.items()})
 
     @cached_property

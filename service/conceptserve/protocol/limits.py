@@ -5,6 +5,8 @@ from conceptserve.errors import InvalidInputError, LimitError
 MB = 2**20
 MAX_BATCH_INPUTS = 4096
 MAX_TABLE_ROWS = 65_536
+MAX_TABLE_TEXTS = 2**22  # cells that aren't packed numbers
+MAX_TABLE_CHARACTERS = 64 * MB
 MAX_INTERVENTIONS = 4096
 MAX_LIST_ITEMS = 65_536  # in any other list, such as a row's cells or a request's tensors
 MAX_JSON_CONTAINERS = 262_144  # objects and arrays in one body

@@ -108,7 +108,7 @@ def _check_counts(kind: Any, body: bytes) -> None:
     except (IndexError, DecodeError):
         raise InvalidInputError(f"got bytes that are not a {kind.name}") from None
     items = len(body) - len(body.translate(None, _layout(kind).item_tags))
-    if items * _LEAST_BYTES_EACH > len(body):
+    if items * (_LEAST_BYTES_EACH - 0.5) > len(body):  # over half have no content
         raise InvalidInputError(
             f"got about {items} values, most of them empty; expected at most {_MOST_STEPS} of "
             "those in one call. Send fewer inputs or columns"

@@ -151,14 +151,15 @@ class _Width(NamedTuple):
 
 def _usual_width(sample: list[str], delimiter: str) -> _Width:
     """The most common number of cells in a record, ignoring records with only one."""
-    widths, start = Counter[int](), 0
+    widths, start, first = Counter[int](), 0, 0
     reader = csv.reader(sample, delimiter=delimiter, skipinitialspace=True)
     with suppress(csv.Error):  # the records before a cell that is too long still count
         for cells in reader:
             lines, start = sample[start : reader.line_num], reader.line_num
             # Rows that a stray quotation mark joins count too, or a decimal comma could win.
             own = [line.count(delimiter) + 1 for line in lines if line.strip()]
-            are_rows = len(own) > 2 and len(set(own)) == 1 and own[0] in widths
+            first = first or len(cells)
+            are_rows = len(own) > 2 and set(own) == {first}
             widths.update(n for n in (own if are_rows else [len(cells)]) if n > 1)
     return _Width(*widths.most_common(1)[0]) if widths else _Width()
 

@@ -26,6 +26,7 @@ MAX_STREAMS = 256
 _MOST_REQUESTS, _MOST_BYTES = 128, 16 * MB
 _ADMISSION_SECONDS = 60  # after this long, a request that a busy model keeps refusing fails
 _WRITE_SECONDS = 120
+_GATHER_SECONDS = 0.05
 _ID_CHARACTERS = 108  # of the stream's id, which leaves room for a position
 
 
@@ -77,7 +78,7 @@ class _Stream:
         self._answers: deque[tuple[Call, asyncio.Task[bytes]]] = deque()
         self._unended: set[Call] = set()
         self._requests = self._bytes = 0  # read, and not yet written
-        self._is_writing = False
+        self._is_gathering = False
         self._changed, self._written = asyncio.Event(), asyncio.Event()
         self.reader = asyncio.create_task(self._read(stream_id[:_ID_CHARACTERS], authorization))
         self.reader.add_done_callback(lambda _: self._changed.set())
@@ -124,7 +125,7 @@ class _Stream:
                 self._unstarted.append((call, error))
             self._requests += 1
             self._bytes += call.size
-            if not self._is_writing:
+            if not self._is_gathering:
                 self._start()
                 self._changed.set()
             while self._requests >= window or self._bytes >= _MOST_BYTES:
@@ -138,7 +139,10 @@ class _Stream:
         self._unstarted.clear()
 
     async def _write_finished(self) -> None:
-        self._is_writing = True
+        self._is_gathering = True
+        # If the client is slow to read, the waiting requests must not wait for it: shutdown
+        # waits for them.
+        timer = asyncio.get_running_loop().call_later(_GATHER_SECONDS, self._stop_gathering)
         try:
             async with asyncio.timeout(_WRITE_SECONDS):
                 while self._answers and self._answers[0][1].done():
@@ -151,7 +155,13 @@ class _Stream:
             raise DeadlineExceededError(
                 f"the client left its results unread for {_WRITE_SECONDS} s"
             ) from None
-        self._is_writing = False
+        finally:
+            timer.cancel()
+        self._is_gathering = False
+
+    def _stop_gathering(self) -> None:
+        self._is_gathering = False
+        self._start()
 
     async def _answer(self, call: Call, request: Request | Exception) -> bytes:
         """A PredictResult. Raises only if another server should take over the stream."""

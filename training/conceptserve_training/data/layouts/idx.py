@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from conceptserve.errors import InvalidInputError
-from conceptserve.inputs.image_size import MAX_PIXELS
 from conceptserve.files import visible
+from conceptserve.inputs.image_size import MAX_PIXELS
 from conceptserve_training.data.dataset import Example, split_named
 
 
