@@ -2,9 +2,10 @@
 
 import numpy as np
 import onnx
+import onnxruntime as ort
 import pytest
 import torch
-from onnx.numpy_helper import to_array
+from onnx.numpy_helper import from_array, to_array
 from torch import nn
 
 import conceptserve
@@ -33,7 +34,6 @@ def converted(models, tmp_path):
 
 
 def assert_has_small_weights(graph):
-    assert sessions.SMALL_WEIGHTS in [(one.key, one.value) for one in graph.metadata_props]
     weights = [to_array(one) for one in graph.graph.initializer if one.data_type == KINDS["int8"]]
     assert max(np.abs(one.astype(int)).max() for one in weights) == 64
 
@@ -92,6 +92,24 @@ def test_a_transformer_is_converted_and_can_still_be_revised(digit_folders, wher
     assert_has_small_weights(onnx.load(bundle.with_name("3") / "model.onnx"))
 
 
+def test_a_model_for_defects_is_converted_with_its_tiles(digit_folders, where, monkeypatch):
+    from conceptserve_training.networks.timm_backbone import TimmBackbone
+
+    monkeypatch.setattr(TimmBackbone, "load_pretrained", lambda self: None)
+    monkeypatch.setattr("conceptserve_training.api.require_learning", lambda *_: None)
+    settings = {
+        "backbone": "test_vit",
+        "image_size": 64,
+        "tile_size": 48,
+        "prototypes_per_class": 2,
+    }
+    train("protopnet", digit_folders, name="tiled", normal="1", settings=settings, **where)
+    checkpoint = where["checkpoints"] / "tiled-1.safetensors"
+    bundle = export(checkpoint, out=where["out"], precision="int8", max_loss=100)
+    assert open_bundle(bundle).manifest.metrics["label_agreement"] > 0.8
+    assert_has_small_weights(onnx.load(bundle / "model.onnx"))
+
+
 def test_a_loss_of_accuracy_is_refused_unless_it_is_allowed(converted, tmp_path, monkeypatch):
     # Ranges taken from blank images, so that every real one saturates.
     monkeypatch.setattr(conversion, "to_int8", lambda graph, x: to_int8(graph, 0 * x + 1e-3))
@@ -110,8 +128,9 @@ def test_an_impossible_conversion_says_why(converted, model, precision, message)
         converted(model, precision)
 
 
-def outputs(graph, x):
-    return sessions.open_on_cpu(graph.SerializeToString(), 1).run(None, {"input": x})[0]
+def outputs(graph, x, options=None):
+    session = ort.InferenceSession(graph.SerializeToString(), options, ["CPUExecutionProvider"])
+    return session.run(None, {"input": x})[0]
 
 
 def error(actual, expected):
@@ -184,7 +203,7 @@ def test_rounding_beats_the_nearest_level_on_unseen_inputs(layer):
     levels, ours = to_array(stored) / steps, error(outputs(graph, unseen), expected)
     assert np.allclose(levels, levels.round(), atol=1e-3)
     assert np.allclose(np.abs(levels).max(within_filter), LEVELS)
-    stored.CopyFrom(onnx.numpy_helper.from_array((weights / steps).round() * steps, stored.name))
+    stored.CopyFrom(from_array((weights / steps).round() * steps, stored.name))
     assert ours < 0.7 * error(outputs(graph, unseen), expected)
 
 
@@ -200,28 +219,25 @@ def test_values_that_a_relu_discards_use_none_of_a_summands_range():
     assert error(outputs(to_int8(graph, x), x), expected) < 0.05
 
 
-@pytest.mark.parametrize("is_promised", [True, False])
 @pytest.mark.parametrize("kind", ["Conv", "MatMul"])
-def test_the_largest_products_are_exact_on_a_cpu_without_vnni(kind, is_promised, monkeypatch):
-    """Without the promise the weights have 8 bits, as in earlier bundles."""
-    x = np.ones((2, 32, 4, 32), np.float32)
+def test_only_8_bit_weights_take_the_slow_products_and_both_kinds_are_exact(
+    kind, tmp_path, monkeypatch
+):
+    x = np.ones((2, 32, 4, 32), np.float32)  # so that every product is the largest possible
     layer = nn.Conv2d(32, 32, 3, bias=False) if kind == "Conv" else nn.Linear(32, 32, bias=False)
     nn.init.ones_(layer.weight)
     graph = graph_of(layer, x)
-    expected, graph = outputs(graph, x), to_int8(graph, x)
-    if not is_promised:
-        del graph.metadata_props[:]
-        stored = {one.name: one for one in graph.graph.initializer}
-        for name, factor in (("quantized", 127 / 64), ("scale", 64 / 127)):
-            (one,) = (v for k, v in stored.items() if k.endswith(name) and v.dims)
-            old = to_array(one)
-            one.CopyFrom(onnx.numpy_helper.from_array((old * factor).astype(old.dtype), one.name))
+    expected, graph = pytest.approx(outputs(graph, x), rel=1e-4), to_int8(graph, x)
+    assert outputs(graph, x) == expected  # with ONNX Runtime's defaults, as another server has
 
     monkeypatch.setattr(sessions, "has_vnni", lambda: False)
-    session = sessions.open_on_cpu(graph.SerializeToString(), 1)
-    assert session.run(None, {"input": x})[0] == pytest.approx(expected, rel=1e-4)
-    if is_promised:
-        with pytest.raises(RuntimeError, match="x64quantprecision"):
-            session.get_session_options().get_session_config_entry("session.x64quantprecision")
-    else:
-        assert session.get_session_options().get_session_config_entry("session.x64quantprecision")
+    options = sessions.session_options(1)
+    options.optimized_model_filepath = str(tmp_path / "as_run.onnx")
+    assert outputs(graph, x, options) == expected
+    assert_has_small_weights(onnx.load(tmp_path / "as_run.onnx"))  # the slow products take uint8
+
+    for suffix, factor in (("quantized", 127 / 64), ("scale", 64 / 127)):  # as in older bundles
+        (stored,) = (t for t in graph.graph.initializer if t.name.endswith(suffix) and t.dims)
+        values = to_array(stored)
+        stored.CopyFrom(from_array((values * factor).astype(values.dtype), stored.name))
+    assert outputs(graph, x, options) == expected

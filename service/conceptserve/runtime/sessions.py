@@ -16,9 +16,6 @@ from conceptserve.runtime.gpu.options import GpuOptions
 
 Outputs = dict[str, np.ndarray]
 
-# In an ONNX file's metadata, it promises that no int8 weight is larger than 64 in magnitude.
-SMALL_WEIGHTS = ("int8_weight_limit", "64")
-
 _BUSY_SECONDS = 0.1
 
 
@@ -55,7 +52,9 @@ class CpuSession:
     ) -> None:
         self._input = spec.tensor_name
         self.sizes: list[int] = []
-        self._session = open_on_cpu(model, threads)
+        self._session = ort.InferenceSession(
+            model, session_options(threads), ["CPUExecutionProvider"]
+        )
         self.constants = self.run(np.zeros((max_batch, *spec.shape), spec.dtype), constant)
 
     def run(self, batch: np.ndarray, names: Sequence[str]) -> Outputs:
@@ -97,23 +96,14 @@ class SharedCpuSession:
                     self._busy_until = monotonic() + _BUSY_SECONDS
 
 
-def open_on_cpu(model: Path | bytes, threads: int) -> ort.InferenceSession:
-    """A graph that may take the faster int8 products is opened twice, first to learn that."""
-    providers = ["CPUExecutionProvider"]
-    session = ort.InferenceSession(model, session_options(threads), providers)
-    if has_vnni() or SMALL_WEIGHTS not in session.get_modelmeta().custom_metadata_map.items():
-        return session
-    del session  # so that the weights aren't held twice
-    return ort.InferenceSession(model, session_options(threads, may_overflow=False), providers)
-
-
-def session_options(threads: int, may_overflow: bool = True) -> ort.SessionOptions:
+def session_options(threads: int) -> ort.SessionOptions:
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4  # its errors also come as exceptions, and its lines aren't JSON
     # Spin between the operators of one run, but not after it: decoding needs those cores.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    # Without VNNI, x86's fastest int8 products overflow with large weights. These are exact.
-    if may_overflow and not has_vnni():
+    # Without VNNI, x86's fastest int8 products overflow if a weight is beyond ±64. With this
+    # option such weights get exact, slower ones, and smaller weights keep the fast ones.
+    if not has_vnni():
         options.add_session_config_entry("session.x64quantprecision", "1")
     return options

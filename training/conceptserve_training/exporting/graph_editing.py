@@ -43,6 +43,4 @@ def append_steps(
     declared = {output.name: output for output in (*graph.output, *added.output)}
     del graph.output[:]
     graph.output.extend(declared.values())
-    edited = onnx.utils.Extractor(model).extract_model([graph.input[0].name], list(declared))
-    edited.metadata_props.extend(model.metadata_props)  # which the extractor leaves out
-    return edited
+    return onnx.utils.Extractor(model).extract_model([graph.input[0].name], list(declared))

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 import onnx
 import onnx.compose
+import onnxruntime as ort
 import torch
 from onnxruntime.transformers.float16 import convert_float_to_float16
 from onnxruntime.transformers.onnx_model import OnnxModel
@@ -18,7 +19,7 @@ from torch import Tensor, nn
 from conceptserve.bundle.manifest import Precision
 from conceptserve.errors import InvalidInputError
 from conceptserve.runtime.cores import usable_cores
-from conceptserve.runtime.sessions import open_on_cpu
+from conceptserve.runtime.sessions import session_options
 from conceptserve_training.exporting.onnx_export import opset_for, to_onnx
 from conceptserve_training.exporting.precision.int8 import to_int8
 from conceptserve_training.family import Family
@@ -67,8 +68,6 @@ def inline_converted(graph: onnx.ModelProto, model: nn.Module) -> None:
                     names[:] = [ends.get(name, name) for name in names]
                 graph.graph.node.insert(place + offset, step)
             graph.graph.initializer.extend(inner.initializer)
-            promises = networks[node.op_type].metadata_props  # the same for every network
-            onnx.helper.set_model_props(graph, {one.key: one.value for one in promises})
     for place, opset in reversed(list(enumerate(graph.opset_import))):
         if opset.domain == _DOMAIN:
             del graph.opset_import[place]
@@ -90,7 +89,11 @@ class ConvertedNetwork(nn.Module):
                 float16 = OnnxModel(convert_float_to_float16(graph, keep_io_types=True))
             float16.topological_sort()  # the converter leaves its casts at the end
             self.graph = float16.model
-        self._session = open_on_cpu(self.graph.SerializeToString(), usable_cores())
+        self._session = ort.InferenceSession(
+            self.graph.SerializeToString(),
+            session_options(usable_cores()),
+            ["CPUExecutionProvider"],
+        )
         self._shape = self(torch.from_numpy(samples[:1])).shape[1:]
 
     def forward(self, x: Tensor) -> Tensor:

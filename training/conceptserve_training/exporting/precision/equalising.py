@@ -77,7 +77,8 @@ def equalise_convolutions(
 def _tied_tensors(graph: onnx.GraphProto, convolutions: list[onnx.NodeProto]) -> list[set[str]]:
     """Sets of tensors that must share factors, and that only `convolutions` write and read."""
     groups = [{node.output[0]} for node in convolutions]
-    fixed = {tensor.name for tensor in (*graph.input, *graph.output, *graph.initializer)}
+    fixed = {tensor.name for tensor in (*graph.input, *graph.output)}
+    fixed |= {tensor.name for tensor in graph.initializer}
     names = {node.name for node in convolutions}
     for node in graph.node:
         tensors = {*node.input, *node.output}

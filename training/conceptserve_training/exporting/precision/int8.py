@@ -3,7 +3,8 @@
 Every scale is fixed at export. A scale computed from each batch would make an input's answer depend
 on the other inputs in its batch.
 
-Weights keep 7 bits. An x86 CPU without VNNI adds two products in 16 bits, which 8 could overflow.
+Weights keep 7 bits. An x86 CPU without VNNI adds pairs of products in 16 bits, so with 8-bit
+weights it would need slower instructions to avoid an overflow.
 """
 
 import io
@@ -20,7 +21,6 @@ import onnx
 from onnx.numpy_helper import from_array, to_array
 from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
 
-from conceptserve.runtime.sessions import SMALL_WEIGHTS
 from conceptserve_training.exporting.precision.equalising import (
     equalise_convolutions,
     equalise_products,
@@ -70,11 +70,9 @@ def to_int8(model: onnx.ModelProto, samples: np.ndarray) -> onnx.ModelProto:
                 activation_type=QuantType.QUInt8,
                 **options,
             )
-            quantised = onnx.load(target)
+            return onnx.load(target)
     finally:
         logging.disable(logging.NOTSET)
-    onnx.helper.set_model_props(quantised, dict([SMALL_WEIGHTS]))
-    return quantised
 
 
 def _ranges_of_summands(

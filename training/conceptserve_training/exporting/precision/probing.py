@@ -4,9 +4,10 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 import onnx
+import onnxruntime as ort
 
 from conceptserve.runtime.cores import usable_cores
-from conceptserve.runtime.sessions import open_on_cpu
+from conceptserve.runtime.sessions import session_options
 
 
 def feeds(model: onnx.ModelProto, samples: np.ndarray) -> Iterator[dict[str, np.ndarray]]:
@@ -23,7 +24,9 @@ def inner_tensors(
     probe.CopyFrom(model)
     del probe.graph.output[:]
     probe.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, wanted))
-    session = open_on_cpu(probe.SerializeToString(), usable_cores())
+    session = ort.InferenceSession(
+        probe.SerializeToString(), session_options(usable_cores()), ["CPUExecutionProvider"]
+    )
     for feed in feeds(model, samples):
         yield dict(zip(wanted, session.run(wanted, feed), strict=True))
 

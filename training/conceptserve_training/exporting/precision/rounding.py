@@ -50,8 +50,10 @@ def _inputs(node: onnx.NodeProto, weights: onnx.TensorProto, x: Tensor) -> Tenso
     given = {one.name: onnx.helper.get_attribute_value(one) for one in node.attribute}
     top, left, bottom, right = given.get("pads", (0, 0, 0, 0))
     x = F.pad(x, (left, right, top, bottom))
-    windows = F.unfold(x, weights.dims[2:], given.get("dilations", 1), 0, given.get("strides", 1))
-    return windows.transpose(0, 1).flatten(1).unflatten(0, (given.get("group", 1), -1))
+    kernel = tuple(weights.dims[2:])
+    windows = F.unfold(x, kernel, given.get("dilations", 1), 0, given.get("strides", 1))
+    rows = windows.transpose(0, 1).flatten(1)
+    return rows.reshape(given.get("group", 1), -1, rows.shape[1])
 
 
 def _rounded(filters: Tensor, moments: Tensor) -> Tensor:
