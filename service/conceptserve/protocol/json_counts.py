@@ -31,4 +31,4 @@ def _structure(body: bytes) -> bytes:
         return marks
     codes = np.frombuffer(marks, np.uint8)
     is_quote = codes == ord('"')
-    return codes[~(np.logical_xor.accumulate(is_quote) | is_quote)].tobytes()
+    return bytes(codes[~(np.logical_xor.accumulate(is_quote) | is_quote)])
