@@ -75,8 +75,8 @@ def test_an_unfaithful_export_writes_no_bundle_but_keeps_the_checkpoint(
 
 def test_an_export_that_is_wrong_only_at_the_prototypes_is_caught(models, workspace, tmp_path):
     class WrongAtZeroDistance(ProtoPNet):
-        def _closeness(self, patches):
-            exact = super()._closeness(patches)
+        def _closeness(self, *features):
+            exact = super()._closeness(*features)
             return exact.clamp(max=-1e-5) if torch.compiler.is_exporting() else exact
 
     checkpoint = workspace / "checkpoints" / "paper-1.safetensors"

@@ -185,12 +185,12 @@ def test_a_busy_model_slows_a_stream_and_refuses_nothing(directory, garment, mon
         raw_stream(server) as (send, call),
     ):
         with held(monkeypatch, "fashion"):
-            for _ in range(200):
+            for _ in range(400):
                 send(request("fashion", garment))
             eventually(lambda: metric(server, "refusals_total", reason="requests") > 4)
             assert len(begun) <= grpc_streams._MOST_REQUESTS
         send(None)
-        assert [one.WhichOneof("outcome") for one in call] == ["prediction"] * 200
+        assert [one.WhichOneof("outcome") for one in call] == ["prediction"] * 400
 
 
 def test_a_stream_follows_a_new_version(directory, penguin_rows):

@@ -13,7 +13,7 @@ from conceptserve.results import Prediction
 # Gives each of the rows from a start up to a stop in one encoding.
 RecordEncoder = Callable[[Struct, int, int], list[Any]]
 
-_MOST_ENCODED_TOGETHER = 64  # rows
+_MOST_ENCODED_TOGETHER = 256  # rows
 _BLOCK_ROWS = 32
 
 

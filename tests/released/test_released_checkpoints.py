@@ -14,6 +14,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from conceptserve_training import export, train
+from conceptserve_training.families import FAMILIES
 from released.additive_family import Additive
 from released.records import assert_kept, each_entry
 
@@ -124,7 +125,10 @@ def test_a_familys_files_still_export_and_resume(name, expected, released_data, 
     family, source, *_ = RUNS[name]
     header, stored = expected["header"], expected["unfinished"]
     lender = header["concept_model"]
-    checkpoint, unfinished = _train(name, released_data, tmp_path / "fresh", lender)
+    # Only this run, which lends its weights, goes without the defaults that changed since.
+    recipe_type = (family if isinstance(family, type) else FAMILIES[family]).recipe_type
+    with mock.patch.object(recipe_type, "for_new_runs", {}):
+        checkpoint, unfinished = _train(name, released_data, tmp_path / "fresh", lender)
     # The header has each setting's name and default, and the hash of the data.
     written = {key: expected[key] for key in ("header", "tensors")}
     assert_kept(written, _describe(name, checkpoint, unfinished))

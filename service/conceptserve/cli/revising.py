@@ -178,7 +178,7 @@ def revise(
     out: Out = None,
     as_json: AsJson = False,
 ) -> None:
-    """Make a protopnet ignore a mark, such as a tag, a border, a ruler or text.
+    """Make a protopnet ignore a mark, such as a tag or a ruler.
 
     This hides the mark from every prototype, replaces those that lay on it, fits the head again on
     DATA, and writes the model's next version.

@@ -62,9 +62,11 @@ class OptionChecker:
     ) -> None:
         self._target, self._interventions = target, interventions
         self._has_maps = manifest.patch_grid is not None
-        self.defaults = self.check({})
+        self.defaults = self.check({"top_k": DEFAULT_TOP_K})
 
     def check(self, options: Options, tensors: bool = False) -> CheckedOptions:
+        if not (options or tensors):
+            return self.defaults
         label, against = options.get("label"), options.get("against")
         own, other = self._target.explained(
             self._target.index_of(label, "options.label") if label else None,

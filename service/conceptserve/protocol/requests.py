@@ -106,7 +106,9 @@ def input_message(given: Input | RawInput) -> pb.Input:
 
 
 def read_request(message: RequestMessage) -> Request:
-    options = read_options(message.options, message.interventions)
+    options: Options = {}
+    if message.HasField("options") or message.interventions:
+        options = read_options(message.options, message.interventions)
     if isinstance(message, pb.PredictRequest):
         return Request(message.model, message.version, _Messages([message.input]), options, False)
     return Request(message.model, message.version, _Messages(message.inputs), options, True)

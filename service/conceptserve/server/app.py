@@ -13,6 +13,7 @@ from typing import Protocol
 from conceptserve.bundle.directory import find_models
 from conceptserve.decisions.writing import DecisionLog
 from conceptserve.errors import ConceptServeError
+from conceptserve.runtime.memory import reuse_freed_memory
 from conceptserve.server.gauges import StateCollector
 from conceptserve.server.health import Health
 from conceptserve.server.models.catalog import Catalog
@@ -145,6 +146,7 @@ async def _until_signalled(settings: Settings, metrics: Metrics, reporter: Repor
 
     for number in numbers:  # Windows has no loop.add_signal_handler
         signal.signal(number, on_signal)
+    reuse_freed_memory()
     gc.freeze()  # otherwise each full collection pauses to scan the imported modules
     gc.set_threshold(10_000)  # each call makes hundreds of objects, and few outlive it
     level = logging.DEBUG if reporter else logging.INFO  # a supervisor logs these for its workers

@@ -20,7 +20,7 @@ from conceptserve.v1 import prediction_pb2 as pb
 # From a call's results, its request id and whether it is a batch, to the body of its reply.
 Encoder = Callable[[Sequence[BatchResult], str, bool], bytes]
 
-_SMALL_REPLY_BYTES = 2**14  # a larger one is encoded off the event loop
+_SMALL_REPLY_BYTES = 2**14
 
 
 class PredictionService:
@@ -30,9 +30,17 @@ class PredictionService:
         self._catalog, self._metrics, self._log = catalog, metrics, log
 
     async def predict(
-        self, request: Request, call: Call, encode: Encoder, predictor: Predictor | None = None
+        self,
+        request: Request,
+        call: Call,
+        encode: Encoder,
+        predictor: Predictor | None = None,
+        small_bytes: int = _SMALL_REPLY_BYTES,
     ) -> bytes:
-        """Answers a call from any transport. `predictor` is the version, if it is settled."""
+        """Answers a call from any transport. `predictor` is the version, if it is settled.
+
+        A reply of under `small_bytes` is encoded on the event loop.
+        """
         executor, options = self._catalog.executor(request.model, call), request.options
         call.inputs = count = len(request.inputs)
         check_batch_size(count, request.max_inputs)
@@ -61,7 +69,9 @@ class PredictionService:
             checked = predictor.options.check(options, request.tensor_bytes > 0)
             job = Job(call, request, predictor, checked, range(count))
             results = await executor.run(job, receive)
-            is_small = size + request.tensor_bytes < _SMALL_REPLY_BYTES
+            is_small = size + request.tensor_bytes < (
+                _SMALL_REPLY_BYTES if self._log else small_bytes
+            )
             return reply() if is_small else await asyncio.to_thread(reply)
 
     def window(self, model: str) -> int:

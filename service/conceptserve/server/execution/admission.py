@@ -40,7 +40,8 @@ class Reservation:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.finish(self.remaining)
+        if self.remaining:
+            self.finish(self.remaining)
         self._owner.requests -= 1
         self._owner.bytes -= self._size
 

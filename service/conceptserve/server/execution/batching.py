@@ -13,7 +13,7 @@ Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 _CLOSE_SECONDS = 5  # a stalled run must not hold up the exit
-_MOST_LIGHT = 64
+_MOST_LIGHT = 256
 # gRPC takes in one call in about six turns of the loop. Idle turns take microseconds.
 _IDLE_TURNS = 12
 

@@ -66,9 +66,11 @@ class GrpcTransport:
                 return table_form.reply(results, request_id, call.model, call.version)
 
             if call.size < MB:
-                return await service.predict(read_table_request(message), call, encode)
-            request = await asyncio.to_thread(read_table_request, message)
-            return await service.predict(request, call, encode)
+                request = read_table_request(message)
+            else:
+                request = await asyncio.to_thread(read_table_request, message)
+            # Columns are quick to encode: this much takes about two milliseconds.
+            return await service.predict(request, call, encode, small_bytes=MB // 2)
 
         ours = self._handlers(
             _SERVICE,

@@ -23,7 +23,7 @@ from conceptserve.v1 import prediction_pb2 as pb
 
 MAX_STREAMS = 256
 # A stream reads no further while it holds this much whose results it has not written.
-_MOST_REQUESTS, _MOST_BYTES = 128, 16 * MB
+_MOST_REQUESTS, _MOST_BYTES = 256, 16 * MB
 _ADMISSION_SECONDS = 60  # after this long, a request that a busy model keeps refusing fails
 _WRITE_SECONDS = 120
 _GATHER_SECONDS = 0.05
