@@ -67,6 +67,9 @@ def images(work: Work, int8: Work, environments: Path, rounds: int, seconds: flo
         for suffix, one in (("", work), (", int8", int8)):
             servers[one] = stack.enter_context(spawn_server(one.bundle.path, "--device=cpu"))
             endpoints[f"ours{suffix}"] = one.ours(servers[one].grpc)
+            flags = "--device=cpu", "--max-batch=4"
+            batching = stack.enter_context(spawn_server(one.bundle.path, *flags))
+            endpoints[f"ours in fours{suffix}"] = one.ours(batching.grpc)
             for name in ("bare", *PEERS):
                 port = stack.enter_context(peer(name, environments, one))
                 endpoints[name + suffix] = one.theirs(name, port)
@@ -79,10 +82,11 @@ def images(work: Work, int8: Work, environments: Path, rounds: int, seconds: flo
         print(f"Images: JPEG files from {CALLERS} callers. The runtime alone gets decoded pixels")
         result = Rounds(rates(endpoints, CALLERS, seconds) | alone, rounds, "images/s")
         best = result.best(list(PEERS))
-        result.ratio("ours", result.best(list(alone)))
-        result.ratio("ours", best)
-        result.ratio("ours, int8", best)
-        result.ratio("ours, int8", result.best([f"{name}, int8" for name in PEERS]))
+        for ours in ("ours", "ours in fours"):
+            result.ratio(ours, result.best(list(alone)))
+            result.ratio(ours, best)
+            result.ratio(f"{ours}, int8", best)
+            result.ratio(f"{ours}, int8", result.best([f"{name}, int8" for name in PEERS]))
 
         def decode_and_compute() -> float:
             times = []

@@ -69,9 +69,8 @@ class PredictionService:
             checked = predictor.options.check(options, request.tensor_bytes > 0)
             job = Job(call, request, predictor, checked, range(count))
             results = await executor.run(job, receive)
-            is_small = size + request.tensor_bytes < (
-                _SMALL_REPLY_BYTES if self._log else small_bytes
-            )
+            limit = _SMALL_REPLY_BYTES if self._log else small_bytes  # records are slow to make
+            is_small = size + request.tensor_bytes < limit
             return reply() if is_small else await asyncio.to_thread(reply)
 
     def window(self, model: str) -> int:
