@@ -15,8 +15,11 @@ import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from conceptserve import Client
+from conceptserve.errors import ForbiddenError
+from conceptserve.server.settings import Settings
 from conceptserve.server.telemetry import monitoring
 from conceptserve.server.transports import grpc_options, grpc_unread, open_files
+from conceptserve.server.transports.hosts import metrics_host_check
 from conceptserve.server.transports.http import connections
 from conceptserve.v1 import prediction_pb2 as pb
 from raw_sockets import (
@@ -191,3 +194,10 @@ def test_the_metrics_port_refuses_a_foreign_name_and_takes_any_address(directory
                     with connection.getresponse() as reply:
                         assert reply.status == status, host
                         assert (b"--allowed-hosts" in reply.read()) == (status == 403)
+
+
+def test_beyond_loopback_a_scraper_may_use_any_name():
+    settings = {"allowed_hosts": "models.example"}
+    metrics_host_check(Settings(host="10.1.2.3", **settings))("conceptserve:8002")
+    with pytest.raises(ForbiddenError):
+        metrics_host_check(Settings(**settings))("conceptserve:8002")

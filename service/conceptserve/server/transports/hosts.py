@@ -32,7 +32,12 @@ class HostChecker:
 
 
 def metrics_host_check(settings: Settings) -> Callable[[str], None]:
-    """Probes and scrapes reach a pod by its address, which no setting can list."""
+    """Probes and scrapes reach a pod by its address, which no setting can list.
+
+    Beyond loopback any name passes too, since --allowed-hosts needn't list a scraper's.
+    """
+    if not is_loopback(settings.host):
+        return lambda host: None
     return HostChecker(settings, any_address=True).check
 
 
