@@ -19,6 +19,7 @@ import pytest
 from PIL import Image
 
 import conceptserve_training
+import made_up_reviews
 from conceptserve import Client
 from conceptserve.cli.demo import demo_directory
 from conceptserve.inputs.images import encode_image
@@ -33,6 +34,7 @@ with suppress(ModuleNotFoundError):  # the GPU tests run without it
 
 TABLE_MODELS = ["table", "tree", "linear", "gam", "rules"]
 IMAGE_MODELS = ["learned", "cosine", "paper", "cbm", "whitening", "lent", "pcn", "protonet"]
+TEXT_MODELS = ["linear", "cbm", "protopnet", "protonet"]
 
 
 def pytest_collection_finish():
@@ -139,6 +141,26 @@ def models(workspace, tmp_path_factory, penguins_csv, digit_folders, digit_list)
     for part in ("exported", "checkpoints"):
         shutil.copytree(shared / part, workspace / part)
     return workspace / "exported"
+
+
+@pytest.fixture(scope="session")
+def reviews(tmp_path_factory):
+    """Made-up reviews in a CSV file, and beside it a tiny encoder with random weights."""
+    return made_up_reviews.write(tmp_path_factory.mktemp("reviews"))
+
+
+@pytest.fixture(scope="session")
+def text_models(reviews, tmp_path_factory):
+    """A directory with a text model of each family. Their checkpoints are in the folder above."""
+    shared, own = shared_folder(tmp_path_factory, "text-models"), tmp_path_factory.mktemp("texts")
+    where = {"out": shared / "exported", "checkpoints": shared / "checkpoints"}
+    jobs = {
+        family: partial(made_up_reviews.train, family, reviews, **where) for family in TEXT_MODELS
+    }
+    run_once(shared, jobs)
+    for part in ("exported", "checkpoints"):
+        shutil.copytree(shared / part, own / part)
+    return own / "exported"
 
 
 @pytest.fixture(params=TABLE_MODELS + IMAGE_MODELS)

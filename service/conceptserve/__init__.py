@@ -41,8 +41,10 @@ from conceptserve.results import (
     Rule,
     Shape,
     SimilarityMap,
+    Span,
     Suggestion,
     Term,
+    TextInput,
 )
 
 __all__ = [
@@ -76,9 +78,11 @@ __all__ = [
     "Rule",
     "Shape",
     "SimilarityMap",
+    "Span",
     "Suggestion",
     "SumMismatchError",
     "Term",
+    "TextInput",
     "Tls",
     "UnauthenticatedError",
     "UnavailableError",

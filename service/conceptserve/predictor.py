@@ -23,6 +23,7 @@ from conceptserve.bundle.manifest import (
     PROFILE_FILE,
     RELEVANCES,
     SHAPES_FILE,
+    TOKEN_SPANS,
     TOP_CONCEPTS,
     TOP_RELEVANCES,
     TOP_SIMILARITIES,
@@ -42,6 +43,7 @@ from conceptserve.runtime.devices import Device
 from conceptserve.runtime.gpu.fallback import first_that_works
 from conceptserve.runtime.gpu.options import IN_PROCESS, TENSOR_CORES, TENSORRT, GpuOptions
 from conceptserve.runtime.gpu.session import GpuSession
+from conceptserve.runtime.lengths import runner_for
 from conceptserve.runtime.sessions import (
     CpuSession,
     OutputNames,
@@ -72,7 +74,10 @@ class Predictor:
         """`cores` are those that it may use. A `concurrent` one expects several runs at once."""
         manifest = bundle.manifest
         self.bundle = bundle
-        self.kind = input_kind(manifest)
+        try:
+            self.kind = input_kind(manifest)
+        except BundleError as error:
+            raise _failed_trial(bundle, error) from error
         self.max_batch = max_batch or self.kind.default_max_batch(device != "cpu")
         self._explainer = Explainer(bundle, self.kind)
         self.options = self._explainer.options
@@ -80,6 +85,7 @@ class Predictor:
         constant = [BIAS, RELEVANCES] if manifest.fixed_relevances else [BIAS]
         self._varying = [name for name in (LOGITS, ACTIVATIONS, RELEVANCES) if name not in constant]
         self._varying += [EXEMPLAR_DISTANCES] * manifest.has_exemplar_distances
+        self._varying += [TOKEN_SPANS] * manifest.has_spans
         self._varying += [NOVELTY] * bool(manifest.novelty_threshold)
         self._top = [TOP_RELEVANCES if name == RELEVANCES else name for name in self._varying]
         self._top.append(TOP_CONCEPTS)
@@ -104,6 +110,8 @@ class Predictor:
         if device != "cpu":
             uses_tensorrt = device == "tensorrt" and manifest.precision != "int8"
             options = gpu_options.changed(add=(TENSORRT,) * uses_tensorrt)
+            if manifest.input.varies_in_length:  # each option needs inputs of one fixed shape
+                options = GpuOptions()
             on_cpu = partial(Predictor, bundle, "cpu", max_batch=1)
             first_that_works(bundle, names, self.max_batch, options, self._use, on_cpu)
 
@@ -152,7 +160,7 @@ class Predictor:
         `top_only` copies from the device only the maps and relevances of the graph's top terms.
         """
         names, batch = self._top if top_only else self._varying, np.asarray(tensors)
-        outputs = self._session.run(batch, names)
+        outputs = self._run(batch, names)
         if self.bundle.manifest.patch_grid:
             found = outputs[names[-1]] if maps else outputs.pop(names[-1])
             outputs[PEAK_PATCHES] = found.reshape(*found.shape[:2], -1).argmax(2)
@@ -205,6 +213,7 @@ class Predictor:
         """Replays the stored examples, also at each batch size that has kernels of its own."""
         manifest, options = self.bundle.manifest, self.options.check({"top_k": 1})
         self._session, self.lanes, self.constants = session, session.lanes, session.constants
+        self._run = runner_for(session, manifest.input)
         self.device, self.gpu_options = session.device, session.options
         uses_tf32 = TENSOR_CORES in session.options or TENSORRT in session.options
         self.precision: str = manifest.precision  # of the backbone, as it runs here

@@ -27,6 +27,14 @@ class Box:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Span:
+    """The passage `text[start:end]` of the text as it was sent."""
+
+    start: int
+    end: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class SimilarityMap:
     """A prototype's similarity to each cell of a grid that covers `extent`, row by row."""
 
@@ -52,6 +60,7 @@ class Term:
     nearest_exemplar: int | None  # an index into the concept's exemplars
     overridden: bool
     model_labelled: bool = False  # as the concept is
+    span: Span | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -221,7 +230,7 @@ class Predictions(list[Outcome]):
 
 @dataclass(frozen=True, kw_only=True)
 class Exemplar:
-    """An input that shows a concept: an image file's bytes, or a row."""
+    """An input that shows a concept: an image file's bytes, a row or a text."""
 
     image: bytes | None = field(repr=False)
     row: dict[str, object] | None
@@ -230,6 +239,8 @@ class Exemplar:
     box: Box | None
     synthetic: bool
     source_sha256: str
+    text: str | None = None
+    span: Span | None = None  # in `text`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -313,6 +324,15 @@ class Column:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TextInput:
+    """The longest text that a model reads, and the column that held the texts in training."""
+
+    max_characters: int
+    max_tokens: int
+    column: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelInfo:
     """One version of a model. `list_models` leaves the fields from `classes` on empty."""
 
@@ -333,6 +353,7 @@ class ModelInfo:
     task: str = "classification"  # or "regression" or "multilabel"
     positive: str = ""
     thresholds: tuple[float, ...] = ()  # of the positive class, or of each label
+    text: TextInput | None = None  # if it is a text model
 
     def to_dataframe(self) -> "DataFrame":
         """A row for each concept under its id, most important first, or for each rule in order."""

@@ -62,6 +62,7 @@ def train(
     columns: Sequence[str] = (),
     decimal: Decimal | None = None,
     sheet: str | None = None,
+    text: str | None = None,
     types: Mapping[str, ColumnType] | None = None,
     missing: Sequence[str | float] | None = None,
     group: str | None = None,
@@ -92,7 +93,8 @@ def train(
 
     `data` is a path or a pandas DataFrame. `columns` names the columns of a file with no header.
     `recipe` is a TOML file or the name of a built-in recipe. `settings` override it, and the
-    arguments from `sheet` to `masks` override the settings of the same names.
+    arguments from `sheet` to `masks` override the settings of the same names. `text` names the
+    column that holds a text model's input.
 
     `class_concepts` is a table of concept labels by class, and `concepts_from` is a cbm's
     checkpoint. `concept_names` is a file of phrases, or its lines, from which a pretrained model
@@ -110,7 +112,7 @@ def train(
     given = {
         **{"sheet": sheet, "types": types, "missing": missing, "group": group, "time": time},
         **{"task": task, "threshold": threshold, "costs": costs, "weights": weights},
-        **{"monotone": monotone, "fixed": fixed},
+        **{"monotone": monotone, "fixed": fixed, "text": text},
         "positive": None if positive is None else as_text(positive),  # it may be True, or 1.0
         "normal": None if normal is None else as_text(normal),
         "masks": None if masks is None else str(Path(masks).resolve()),

@@ -20,6 +20,7 @@ from conceptserve_training.data.sources import read_source
 from conceptserve_training.family import Family
 from conceptserve_training.inputs import toy_data
 from conceptserve_training.inputs.feed import Feed
+from conceptserve_training.inputs.registry import KINDS
 from conceptserve_training.loop.checkpoint import Checkpoint, read_checkpoint
 from conceptserve_training.loop.preparation import prepare
 from conceptserve_training.loop.resuming import ResumeFile, Snapshot
@@ -51,6 +52,8 @@ def _check(family: type[Family], kind: str, settings: dict[str, object], folder:
             ) from error
 
     data = toy_data.write(kind, folder, with_concepts=family.needs_concept_labels)
+    needed = KINDS[kind].toy_settings(folder).items()
+    settings = {k: value for k, value in needed if k in family.recipe_type.model_fields} | settings
     if family.needs_concept_labels:
         settings = {"concepts": toy_data.CONCEPTS} | settings
     with check("it trains, ONNX matches PyTorch, and the terms add up"):
@@ -63,7 +66,9 @@ def _check(family: type[Family], kind: str, settings: dict[str, object], folder:
                 next(folder.glob("*.safetensors")), out=folder, device="cpu", family=family
             )
     bundle = open_bundle(path)
-    model, dataset = prepare(family, family.recipe_type.from_settings(settings), read_source(data))
+    checkpoint = next(folder.glob("*.safetensors"))
+    recipe = family.recipe_type.from_settings(read_checkpoint(checkpoint).recipe)
+    model, dataset = prepare(family, recipe, read_source(data, recipe=recipe))
 
     with check("an input gets the same answer alone and in any batch"):
         _compare_batches(Predictor(bundle, "cpu", max_batch=32), dataset.splits["test"].inputs[:32])
@@ -72,12 +77,11 @@ def _check(family: type[Family], kind: str, settings: dict[str, object], folder:
             raise ValueError(
                 f"its accuracy is {accuracy:.0%}; expected {_MIN_ACCURACY:.0%} or more"
             )
-    checkpoint = next(folder.glob("*.safetensors"))
     with check("a resumed run gives the same model"):
         resumed, feed = _fit_with_interruptions(model, dataset, folder, read_checkpoint(checkpoint))
     if name := _first_difference(resumed, checkpoint):
         with check("a seed gives the same model again"):
-            model, _ = prepare(family, model.recipe, read_source(data))
+            model, _ = prepare(family, model.recipe, read_source(data, recipe=recipe))
             model.load_pretrained()
             fit(model, Feed(model, dataset, model.recipe))
             if name := _first_difference(model, checkpoint):

@@ -33,6 +33,9 @@ class Evidence:
     relevances: Tensor  # (N or 1) × classes × concepts; 1 when they are fixed
     bias: Tensor  # classes
     patch_similarities: Tensor | None = None  # N × concepts × h × w; activations are their maxima
+    # N × concepts × 2: the first and last token of the passage behind each. None is behind a
+    # concept whose last is before its first.
+    token_spans: Tensor | None = None
     embedding: Tensor | None = None  # N × depth, where the concepts are centroids in that space
     exemplar_distances: Tensor | None = None  # N × concepts × exemplars, in `ground`'s order
     # The unfamiliar-input flag on images uses `novelty`, else `features`, else the activations.
@@ -74,6 +77,7 @@ class Stage:
     batch_size: int = 64
     weight_decay: float = 0.0
     keep_best: bool = False  # end with the epoch that did best on the validation set
+    tunes_encoder: bool = False  # whether it trains a part of `encode`, which is then not cached
     draw: Callable[[], Tensor] | None = None  # picks each batch's indices, instead of a shuffle
     # The validation score and loss, for a stage that trains only a part of the model.
     validate: Callable[[Feed], tuple[float, float]] | None = None
@@ -141,6 +145,7 @@ class Family(nn.Module, ABC):
     term_order: ClassVar[TermOrder] = "contribution"
     always_shown: ClassVar[tuple[str, ...]] = ()  # groups of concepts
     takes_activations: ClassVar[bool] = True  # whether an intervention may set one
+    has_probe: ClassVar[bool] = True  # whether a linear probe on `probe_features` says anything
 
     temperature: Tensor
     caches_features = False  # whether `encode` is costly enough to keep its results
@@ -163,7 +168,7 @@ class Family(nn.Module, ABC):
         """Loads any weights that training starts from. Not called when a checkpoint is loaded."""
 
     def encode(self, raw: Tensor) -> Tensor:
-        """The part of the model that never trains. It turns raw inputs into `evidence`'s `x`."""
+        """From raw inputs to `evidence`'s `x`. Only a stage that `tunes_encoder` trains it."""
         x: Tensor = self.scaling(raw)
         return x
 
@@ -305,4 +310,8 @@ class TrunkFamily(Family):
         rates = {f"trunk.{part}": r for part, r in self.trunk.rates(recipe.learning_rate).items()}
         rates |= dict.fromkeys(parts, recipe.learning_rate)
         epochs = recipe.epochs_for(self.task.examples, self.trunk.default_steps)
-        return descent_stage(name, recipe, epochs, rates, losses)
+        if tunes := self.trunk.tunes_encoder:
+            epochs = recipe.epochs or self.trunk.tuning_epochs(
+                self.task.examples, recipe.batch_size
+            )
+        return replace(descent_stage(name, recipe, epochs, rates, losses), tunes_encoder=tunes)

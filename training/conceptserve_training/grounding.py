@@ -1,6 +1,7 @@
 """Choosing the examples that show what each concept means."""
 
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -44,4 +45,23 @@ def with_synthetic(
     return [
         [*real, Grounding(synthetic=image.cpu().numpy(), activation=activation)]
         for real, image, activation in zip(groundings, images, activations, strict=True)
+    ]
+
+
+def with_spans(
+    model: "Family", feed: Feed, groundings: list[list[Grounding]]
+) -> list[list[Grounding]]:
+    """Adds the tokens of each text at which the model finds the concept."""
+    concepts: dict[int | None, list[int]] = {}  # by example
+    for concept, own in enumerate(groundings):
+        for grounding in own:
+            concepts.setdefault(grounding.example, []).append(concept)
+    found: dict[tuple[int | None, int], Any] = {}
+    for example, own_concepts in concepts.items():
+        spans = model.evidence(feed.take("train", torch.tensor([example]))).token_spans
+        assert spans is not None
+        found |= {(example, concept): tuple(spans[0, concept].tolist()) for concept in own_concepts}
+    return [
+        [replace(one, tokens=found[one.example, concept]) for one in own]
+        for concept, own in enumerate(groundings)
     ]

@@ -15,6 +15,7 @@ from conceptserve.errors import InvalidInputError, listed, quoted
 
 Augmentation = Literal["auto", "photo", "shift", "spin", "none"]
 ColumnType = Literal["number", "category", "date", "dmy", "mdy"]
+ByKind = Mapping[str, Mapping[str, object]]  # settings, by the kind of input
 
 SMALL_IMAGE = 64  # pixels; a larger image is shrunk to this for a network trained from scratch
 _Side = Annotated[int, Field(ge=8)]
@@ -29,6 +30,7 @@ class Recipe(BaseModel):
     )
     # Changed defaults. A stored recipe that lacks one of these keys keeps the field's own default.
     for_new_runs: ClassVar[Mapping[str, object]] = {}
+    for_kinds: ClassVar[ByKind] = {}  # a kind that is listed takes these defaults instead
 
     seed: int = Field(default=0, ge=0, lt=2**32)
     val_fraction: float = Field(default=0.15, gt=0, lt=0.5)
@@ -41,6 +43,7 @@ class Recipe(BaseModel):
 
     # How a table is read, and how its examples are split.
     sheet: str | None = optional(None)
+    text: str | None = optional(None, min_length=1)  # the column that is the input
     types: dict[str, ColumnType] = optional({})
     missing: tuple[str, ...] | None = optional(None)
     group: str | None = optional(None)  # a column
@@ -85,6 +88,10 @@ class Recipe(BaseModel):
             return typical
         width, height = self.given_size or (SMALL_IMAGE, SMALL_IMAGE)
         return ImageSpec(height=height, width=width, channels=typical.channels)
+
+    @classmethod
+    def defaults_for(cls, kind: str) -> Mapping[str, object]:
+        return cls.for_kinds.get(kind, cls.for_new_runs)
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, object]) -> Self:

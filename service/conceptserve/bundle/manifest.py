@@ -1,6 +1,7 @@
 """The schema of manifest.json. Whatever differs between model families is data here."""
 
-from typing import Annotated, Any, Final, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Final, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, PositiveInt, model_validator
 
@@ -14,8 +15,9 @@ EXEMPLARS_FILE: Final = "exemplars.zip"
 CENTROIDS_FILE: Final = "centroids.npz"
 PROFILE_FILE: Final = "profile.npz"
 SHAPES_FILE: Final = "shapes.npz"
+TOKENIZER_FILE: Final = "tokenizer.json"
 
-# The graph's outputs, and the name of its one dynamic axis.
+# The graph's outputs, and the names of its dynamic axes.
 LOGITS: Final = "logits"  # N × classes
 ACTIVATIONS: Final = "concept_activations"  # N × concepts
 RELEVANCES: Final = "relevances"  # (N or 1) × classes × concepts
@@ -24,12 +26,16 @@ PATCH_SIMILARITIES: Final = "patch_similarities"  # N × concepts × h × w
 EMBEDDING: Final = "embedding"  # N × depth
 EXEMPLAR_DISTANCES: Final = "exemplar_distances"  # N × concepts × exemplars
 NOVELTY: Final = "novelty"  # N
+# N × concepts × 2: the places of a passage's first and last token in windows × tokens, flattened.
+# They may lie beyond the text. If the last is before the first, there is no passage.
+TOKEN_SPANS: Final = "token_spans"
 # The part of the large outputs that concerns the predicted class. Most requests need no more.
 TOP_CONCEPTS: Final = "top_concepts"  # N × top terms, by absolute contribution
 TOP_RELEVANCES: Final = "top_relevances"  # N × concepts, unless they are fixed
 TOP_SIMILARITIES: Final = "top_similarities"  # N × top terms × h × w
 PEAK_PATCHES: Final = "peak_patches"  # computed outside the graph: each map's best cell index
 BATCH_AXIS: Final = "batch"
+LENGTH_AXES: Final = ("windows", "window_tokens")  # of a text
 
 # "contribution" lists the largest first. "path" lists the conditions that the input met, by id.
 # "rules" lists the rules in order, up to the first that holds.
@@ -53,7 +59,14 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
 
-class ImageSpec(Record):
+class _InputSpec(Record):
+    # If so, `shape` is that of one short input, and a batch is padded with zeros to its longest.
+    varies_in_length: ClassVar[bool] = False
+    # By field: the file that holds it in a bundle, since it is too large for the manifest.
+    fields_in_files: ClassVar[Mapping[str, str]] = {}
+
+
+class ImageSpec(_InputSpec):
     kind: Literal["image"] = "image"
     height: PositiveInt
     width: PositiveInt
@@ -115,7 +128,7 @@ class ColumnSpec(Record):
         return is_converted or has_markers or self.may_change != "any"
 
 
-class TableSpec(Record):
+class TableSpec(_InputSpec):
     kind: Literal["table"] = "table"
     columns: tuple[ColumnSpec, ...] = Field(min_length=1)
 
@@ -132,7 +145,42 @@ class TableSpec(Record):
         return (len(self.columns),)
 
 
-InputSpec = Annotated[ImageSpec | TableSpec, Field(discriminator="kind")]
+class TextSpec(_InputSpec):
+    """The graph takes windows × tokens. Each is the tokenizer's id plus one, and 0 is padding."""
+
+    varies_in_length = True
+    fields_in_files: ClassVar[Mapping[str, str]] = {"tokenizer": TOKENIZER_FILE}
+
+    kind: Literal["text"] = "text"
+    column: str = ""  # where a table holds the texts
+    window: PositiveInt  # tokens, with any that the tokenizer adds around the text
+    overlap: int = Field(default=0, ge=0)  # tokens that a window repeats from the one before
+    max_characters: PositiveInt = 100_000
+    max_tokens: PositiveInt = 16_384
+    samples: tuple[str, ...] = optional(())  # the texts that replay.npz holds as tokens
+    tokenizer: str = optional("", repr=False)  # JSON, as the `tokenizers` library saves it
+    # For training: the mean length of a text in tokens, and the configuration of any encoder.
+    mean_tokens: float = optional(0.0, ge=0)
+    encoder: dict[str, JsonValue] = optional({}, repr=False)
+
+    @property
+    def needs_format_2(self) -> bool:
+        return True
+
+    @property
+    def tensor_name(self) -> str:
+        return "tokens"
+
+    @property
+    def dtype(self) -> str:
+        return "int32"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (1, min(self.window, 16))
+
+
+InputSpec = Annotated[ImageSpec | TableSpec | TextSpec, Field(discriminator="kind")]
 
 
 class PatchGrid(Record):
@@ -155,9 +203,11 @@ class PatchGrid(Record):
 class ExemplarSpec(Record):
     image: str | None = None  # a member of exemplars.zip
     row: dict[str, float | str | None] | None = None
+    text: str | None = None
     label: str = ""
     activation: float
     box: tuple[float, float, float, float] | None = None  # x, y, width, height in `image`
+    span: tuple[int, int] | None = None  # start and end in `text`
     synthetic: bool = False
     source_sha256: str = ""
 
@@ -287,6 +337,7 @@ class Manifest(Record):
     patch_grid: PatchGrid | None = None
     marks: tuple[MarkSpec, ...] = optional(())
     has_exemplar_distances: bool = False
+    has_spans: bool = optional(False)
     top_terms: int = Field(default=0, ge=0)  # how many of the largest the graph selects
     precision: Precision = "float32"
     named_concepts: tuple[NamedConceptSpec, ...] = ()
@@ -332,6 +383,6 @@ class Manifest(Record):
         for named in self.named_concepts:
             if not all(0 <= index < len(self.concepts) for index in named.concepts):
                 raise ValueError(f"{named.name!r} sets a concept that doesn't exist")
-        if self.patch_grid and columns:
+        if self.patch_grid and not isinstance(self.input, ImageSpec):
             raise ValueError("only image models have a patch grid")
         return self

@@ -66,6 +66,7 @@ def open_version(path: Path) -> Bundle:
         text = _file_inside(path, MANIFEST_FILE).read_bytes()
         manifest = _parse_manifest(path, text)
         _verify_files(path, manifest)
+        manifest = _with_stored_fields(path, manifest)
     except OSError as error:
         name = Path(error.filename).name if error.filename else "a file"
         raise BundleError.at(
@@ -117,8 +118,14 @@ def _parse_manifest(bundle: Path, text: bytes) -> Manifest:
         raise BundleError.at(bundle, "manifest", summary) from error
 
 
+def _with_stored_fields(bundle: Path, manifest: Manifest) -> Manifest:
+    files = manifest.input.fields_in_files.items()
+    stored = {field: (bundle / file).read_text("utf-8", "replace") for field, file in files}
+    return manifest.model_copy(update={"input": manifest.input.model_copy(update=stored)})
+
+
 def _verify_files(bundle: Path, manifest: Manifest) -> None:
-    needed = {MODEL_FILE, REPLAY_FILE}
+    needed = {MODEL_FILE, REPLAY_FILE, *manifest.input.fields_in_files.values()}
     if any(exemplar.image for concept in manifest.concepts for exemplar in concept.exemplars):
         needed.add(EXEMPLARS_FILE)
     if unlisted := needed - manifest.files.keys():

@@ -29,10 +29,14 @@ class Draft:
 
     def write_manifest(self, manifest: Manifest) -> None:
         """Writes the manifest, with the checksum of every other file written so far."""
+        spec = manifest.input
+        for field, file in spec.fields_in_files.items():
+            (self.path / file).write_text(getattr(spec, field), encoding="utf-8")
+        spec = spec.model_copy(update=dict.fromkeys(spec.fields_in_files, ""))
         others = sorted(path for path in self.path.iterdir() if path.name != MANIFEST_FILE)
         files = {path.name: file_sha256(path) for path in others}
         complete = manifest.model_copy(
-            update={"files": files, "format_version": manifest.oldest_format()}
+            update={"input": spec, "files": files, "format_version": manifest.oldest_format()}
         )
         text = complete.model_dump_json(indent=1, exclude_none=True)
         (self.path / MANIFEST_FILE).write_text(text + "\n", encoding="utf-8")

@@ -58,6 +58,9 @@ def train(
     columns: Columns = None,
     decimal: DecimalMark = None,
     sheet: tables.Sheet = None,
+    text: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Learn from the texts in this column.")
+    ] = None,
     types: tables.Types = None,
     missing: tables.Missing = None,
     group: tables.Group = None,
@@ -111,7 +114,10 @@ def train(
     ] = None,
     from_bundle: FromBundle = None,
     backbone: Annotated[
-        str | None, typer.Option(help="facebook/dinov2-small, small-cnn, or a timm model.")
+        str | None,
+        typer.Option(
+            help="facebook/dinov2-small, small-cnn, a timm model, a text encoder, or a folder."
+        ),
     ] = None,
     recipe: Annotated[
         Path | None, typer.Option(help="A TOML file of settings, or a built-in one's name.")
@@ -154,7 +160,7 @@ def train(
     given = {
         **{"backbone": backbone, "task": task, "positive": positive, "threshold": threshold},
         **{"costs": targets.two_costs(costs), "weights": weights, "folds": folds},
-        **{"sheet": sheet, "group": group, "time": time},
+        **{"sheet": sheet, "text": text, "group": group, "time": time},
         "types": by_column(types, "--types", "number|category|date"),
         "missing": None if missing is None else names_in(missing),
         "monotone": by_column(monotone, "--monotone", "up|down"),

@@ -1,4 +1,4 @@
-"""Where each term's concept was found: at which patch of the image, or near which exemplar."""
+"""Where each term's concept was found: in which patch or passage, or near which exemplar."""
 
 from collections.abc import Mapping
 
@@ -7,15 +7,16 @@ import numpy as np
 from conceptserve.bundle.manifest import (
     EXEMPLAR_DISTANCES,
     PATCH_SIMILARITIES,
+    TOKEN_SPANS,
     TOP_SIMILARITIES,
     Manifest,
 )
 from conceptserve.columns import Column, Masked, Repeated, Struct
 from conceptserve.explain.terms import Decomposition
 from conceptserve.inputs.kind import Batch
-from conceptserve.results import Box, SimilarityMap
+from conceptserve.results import Box, SimilarityMap, Span
 
-_NOWHERE = {"box": None, "similarity_map": None, "nearest_exemplar": None}
+_NOWHERE = {"box": None, "similarity_map": None, "nearest_exemplar": None, "span": None}
 
 
 class Locations:
@@ -23,6 +24,7 @@ class Locations:
 
     def __init__(self, manifest: Manifest) -> None:
         self._grid, self._has_distances = manifest.patch_grid, manifest.has_exemplar_distances
+        self._has_spans = manifest.has_spans
         self.map_bytes = 4 * self._grid.rows * self._grid.columns if self._grid else 0
         self._exemplar_counts = np.array([len(concept.exemplars) for concept in manifest.concepts])
 
@@ -35,7 +37,7 @@ class Locations:
         maps: bool,
     ) -> Mapping[str, Column]:
         """These fields of each term. A term that an intervention set has none of them."""
-        if not (self._grid or self._has_distances):
+        if not (self._grid or self._has_distances or self._has_spans):
             return _NOWHERE
         fields: dict[str, Column] = dict(_NOWHERE)
         rows, ids = parts.rows, parts.concept_ids
@@ -45,6 +47,11 @@ class Locations:
             stored = np.arange(distances.shape[1]) < counts[:, None]
             nearest = np.where(stored, distances, np.inf).argmin(1)
             fields["nearest_exemplar"] = Masked(nearest, found & (counts > 0))
+        if self._has_spans and batch.texts:
+            pairs = zip(rows.tolist(), outputs[TOKEN_SPANS][rows, ids].tolist(), strict=True)
+            passages = [batch.texts[row].passage(*tokens) or (0, 0) for row, tokens in pairs]
+            start, end = np.array(passages, np.int64).reshape(-1, 2).T
+            fields["span"] = Masked(Struct(Span, {"start": start, "end": end}), found & (end > 0))
         if grid := self._grid:
             if TOP_SIMILARITIES in outputs:  # then the terms are the graph's own, in its order
                 values = outputs[TOP_SIMILARITIES][rows, np.arange(len(ids)) - parts.offsets[rows]]

@@ -9,6 +9,8 @@ import numpy as np
 from conceptserve.bundle.manifest import ColumnSpec, Manifest
 from conceptserve.errors import InvalidInputError, quoted
 from conceptserve.inputs.raw import InputSource, RawInput, RawInputs
+from conceptserve.inputs.texts import TokenizedText
+from conceptserve.padding import joined, stacked
 
 
 class Decoded(NamedTuple):
@@ -17,6 +19,7 @@ class Decoded(NamedTuple):
     tensor: np.ndarray
     size: tuple[int, int] | None = None  # of the caller's upright image: width, height
     warnings: Mapping[int, str] | None = None  # by the column whose value was filled in
+    text: TokenizedText | None = None
 
 
 class Batch(NamedTuple):
@@ -27,6 +30,7 @@ class Batch(NamedTuple):
     warnings: Mapping[int, Mapping[int, str]] = {}  # by row
     errors: Mapping[int, Exception] = {}  # by position among the inputs
     sha256s: Sequence[str] = ()  # of each row's input, if they were asked for
+    texts: Sequence[TokenizedText] = ()  # for each row, if the inputs were texts
 
     @classmethod
     def joined(cls, batches: Sequence["Batch"]) -> "Batch":
@@ -37,10 +41,11 @@ class Batch(NamedTuple):
         for batch in batches:
             for row, size in batch.sizes.items():
                 sizes[start + row] = size
-            for row, texts in batch.warnings.items():
-                warnings[start + row] = texts
+            for row, own in batch.warnings.items():
+                warnings[start + row] = own
             start += len(batch.tensor)
-        return cls(np.concatenate([batch.tensor for batch in batches]), sizes, warnings)
+        tensor = joined([batch.tensor for batch in batches])
+        return cls(tensor, sizes, warnings, texts=[one for batch in batches for one in batch.texts])
 
 
 class InputKind(ABC):
@@ -60,14 +65,14 @@ class InputKind(ABC):
         if together and together[1].all() and not hashed:
             return Batch(together[0])
         tensors: dict[int, np.ndarray] = {}  # by position
-        sizes, warnings, errors = {}, {}, dict[int, Exception]()
+        sizes, warnings, errors, texts = {}, {}, dict[int, Exception](), []
         for position in (~together[1]).nonzero()[0].tolist() if together else range(len(inputs)):
             raw, row = _input_at(inputs, position), position - len(errors)
             if isinstance(raw, Exception):
                 errors[position] = raw
                 continue
             try:
-                tensors[position], size, texts = self._decode_any(raw)
+                tensors[position], size, own_warnings, text = self._decode_any(raw)
             except InvalidInputError as error:
                 field = "input" if first is None else f"inputs[{first + position}]"
                 field += f".{raw.form}" if raw.form in self.forms else ""
@@ -76,19 +81,20 @@ class InputKind(ABC):
                 continue
             if size:
                 sizes[row] = size
-            if texts:
-                warnings[row] = texts
+            if own_warnings:
+                warnings[row] = own_warnings
+            if text:
+                texts.append(text)
         if together:
             for position, tensor in tensors.items():
                 together[0][position] = tensor
-            stacked = np.delete(together[0], list(errors), 0) if errors else together[0]
+            rows = np.delete(together[0], list(errors), 0) if errors else together[0]
         else:
-            each = list(tensors.values())
-            stacked = each[0][None] if len(each) == 1 else np.array(each)
+            rows = stacked(list(tensors.values()))
         if not hashed:
-            return Batch(stacked, sizes, warnings, errors)
+            return Batch(rows, sizes, warnings, errors, texts=texts)
         raws = (_input_at(inputs, i) for i in range(len(inputs)) if i not in errors)
-        return Batch(stacked, sizes, warnings, errors, list(map(self.sha256, raws, stacked)))
+        return Batch(rows, sizes, warnings, errors, list(map(self.sha256, raws, rows)), texts)
 
     def decode_together(self, inputs: RawInputs) -> tuple[np.ndarray, np.ndarray] | None:
         """If it is faster: all their tensors, and a mask of those with no error or warning."""
@@ -97,6 +103,10 @@ class InputKind(ABC):
     def is_slow_to_decode(self, inputs: InputSource) -> bool:
         """Whether each of these inputs is worth a thread of its own."""
         return False
+
+    def batch_limit(self, max_batch: int, input_bytes: int) -> int:
+        """How many inputs of about this size may share a batch."""
+        return max_batch
 
     def _decode_any(self, raw: RawInput) -> Decoded:
         if raw.form not in self.forms:

@@ -33,7 +33,7 @@ class RawInput(NamedTuple):
     """One input, in one of the forms that the `Input` message has.
 
     An "image" is a file's bytes, "pixels" are bytes with their height, width and channels, a "row"
-    maps names to cells, and "features" are a sequence of numbers.
+    maps names to cells, "features" are a sequence of numbers, and a "text" is a str.
     """
 
     form: str

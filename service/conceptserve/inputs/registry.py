@@ -6,8 +6,9 @@ from conceptserve.inputs.image_kind import ImageKind
 from conceptserve.inputs.kind import InputKind
 from conceptserve.inputs.raw import RawInput
 from conceptserve.inputs.table_kind import TableKind
+from conceptserve.inputs.text_kind import TextKind
 
-INPUT_KINDS: dict[str, type[InputKind]] = {"image": ImageKind, "table": TableKind}
+INPUT_KINDS: dict[str, type[InputKind]] = {"image": ImageKind, "table": TableKind, "text": TextKind}
 
 
 def input_kind(manifest: Manifest) -> InputKind:

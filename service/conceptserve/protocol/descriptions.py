@@ -59,6 +59,10 @@ def describe_concept(predictor: "Predictor", concept_id: int) -> pb.GetConceptRe
             exemplar.image = predictor.exemplars.read(stored.image)
         if stored.row:
             exemplar.row.update(stored.row)
+        if stored.text:
+            exemplar.text = stored.text
+        if stored.span:
+            exemplar.span.start, exemplar.span.end = stored.span
         if stored.box:
             box = exemplar.box
             box.x, box.y, box.width, box.height = stored.box

@@ -98,6 +98,8 @@ def input_message(given: Input | RawInput) -> pb.Input:
     if form == "image":
         return pb.Input(image=value)
     try:
+        if form == "text":
+            return pb.Input(text=value)
         (message := pb.Input()).row.SetInParent()
         message.row.update(value)
         return message

@@ -34,16 +34,18 @@ class Intervention(_message.Message):
     def __init__(self, concept_id: _Optional[int] = ..., concept_name: _Optional[str] = ..., activation: _Optional[float] = ..., value: _Optional[_Union[_struct_pb2.Value, _Mapping]] = ...) -> None: ...
 
 class Input(_message.Message):
-    __slots__ = ("image", "row", "features", "pixels")
+    __slots__ = ("image", "row", "features", "pixels", "text")
     IMAGE_FIELD_NUMBER: _ClassVar[int]
     ROW_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
     PIXELS_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
     image: bytes
     row: _struct_pb2.Struct
     features: Features
     pixels: Pixels
-    def __init__(self, image: _Optional[bytes] = ..., row: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., features: _Optional[_Union[Features, _Mapping]] = ..., pixels: _Optional[_Union[Pixels, _Mapping]] = ...) -> None: ...
+    text: str
+    def __init__(self, image: _Optional[bytes] = ..., row: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., features: _Optional[_Union[Features, _Mapping]] = ..., pixels: _Optional[_Union[Pixels, _Mapping]] = ..., text: _Optional[str] = ...) -> None: ...
 
 class Pixels(_message.Message):
     __slots__ = ("height", "width", "channels", "data")
@@ -202,7 +204,7 @@ class Explanation(_message.Message):
     def __init__(self, label: _Optional[str] = ..., against: _Optional[str] = ..., logit: _Optional[float] = ..., bias: _Optional[float] = ..., terms: _Optional[_Iterable[_Union[Term, _Mapping]]] = ..., remainder: _Optional[float] = ..., tolerance: _Optional[float] = ..., is_rule: bool = ..., is_rule_list: bool = ..., probability: _Optional[float] = ..., is_value: bool = ...) -> None: ...
 
 class Term(_message.Message):
-    __slots__ = ("concept_id", "concept_name", "group", "value", "activation", "relevance", "contribution", "box", "similarity_map", "nearest_exemplar", "overridden", "model_labelled")
+    __slots__ = ("concept_id", "concept_name", "group", "value", "activation", "relevance", "contribution", "box", "similarity_map", "nearest_exemplar", "overridden", "model_labelled", "span")
     CONCEPT_ID_FIELD_NUMBER: _ClassVar[int]
     CONCEPT_NAME_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
@@ -215,6 +217,7 @@ class Term(_message.Message):
     NEAREST_EXEMPLAR_FIELD_NUMBER: _ClassVar[int]
     OVERRIDDEN_FIELD_NUMBER: _ClassVar[int]
     MODEL_LABELLED_FIELD_NUMBER: _ClassVar[int]
+    SPAN_FIELD_NUMBER: _ClassVar[int]
     concept_id: int
     concept_name: str
     group: str
@@ -227,7 +230,16 @@ class Term(_message.Message):
     nearest_exemplar: int
     overridden: bool
     model_labelled: bool
-    def __init__(self, concept_id: _Optional[int] = ..., concept_name: _Optional[str] = ..., group: _Optional[str] = ..., value: _Optional[str] = ..., activation: _Optional[float] = ..., relevance: _Optional[float] = ..., contribution: _Optional[float] = ..., box: _Optional[_Union[Box, _Mapping]] = ..., similarity_map: _Optional[_Union[SimilarityMap, _Mapping]] = ..., nearest_exemplar: _Optional[int] = ..., overridden: bool = ..., model_labelled: bool = ...) -> None: ...
+    span: Span
+    def __init__(self, concept_id: _Optional[int] = ..., concept_name: _Optional[str] = ..., group: _Optional[str] = ..., value: _Optional[str] = ..., activation: _Optional[float] = ..., relevance: _Optional[float] = ..., contribution: _Optional[float] = ..., box: _Optional[_Union[Box, _Mapping]] = ..., similarity_map: _Optional[_Union[SimilarityMap, _Mapping]] = ..., nearest_exemplar: _Optional[int] = ..., overridden: bool = ..., model_labelled: bool = ..., span: _Optional[_Union[Span, _Mapping]] = ...) -> None: ...
+
+class Span(_message.Message):
+    __slots__ = ("start", "end")
+    START_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    start: int
+    end: int
+    def __init__(self, start: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
 
 class Box(_message.Message):
     __slots__ = ("x", "y", "width", "height")
@@ -420,7 +432,7 @@ class GetModelResponse(_message.Message):
     def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("name", "version", "family", "device", "metrics", "classes", "concepts", "image", "table", "sha256", "versions", "pinned_version", "named_concepts", "takes_activations", "task", "positive", "thresholds")
+    __slots__ = ("name", "version", "family", "device", "metrics", "classes", "concepts", "image", "table", "text", "sha256", "versions", "pinned_version", "named_concepts", "takes_activations", "task", "positive", "thresholds")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -437,6 +449,7 @@ class Model(_message.Message):
     CONCEPTS_FIELD_NUMBER: _ClassVar[int]
     IMAGE_FIELD_NUMBER: _ClassVar[int]
     TABLE_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
     SHA256_FIELD_NUMBER: _ClassVar[int]
     VERSIONS_FIELD_NUMBER: _ClassVar[int]
     PINNED_VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -454,6 +467,7 @@ class Model(_message.Message):
     concepts: _containers.RepeatedCompositeFieldContainer[Concept]
     image: ImageInput
     table: TableInput
+    text: TextInput
     sha256: str
     versions: _containers.RepeatedScalarFieldContainer[int]
     pinned_version: int
@@ -462,7 +476,7 @@ class Model(_message.Message):
     task: str
     positive: str
     thresholds: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., family: _Optional[str] = ..., device: _Optional[str] = ..., metrics: _Optional[_Mapping[str, float]] = ..., classes: _Optional[_Iterable[str]] = ..., concepts: _Optional[_Iterable[_Union[Concept, _Mapping]]] = ..., image: _Optional[_Union[ImageInput, _Mapping]] = ..., table: _Optional[_Union[TableInput, _Mapping]] = ..., sha256: _Optional[str] = ..., versions: _Optional[_Iterable[int]] = ..., pinned_version: _Optional[int] = ..., named_concepts: _Optional[_Iterable[_Union[NamedConcept, _Mapping]]] = ..., takes_activations: bool = ..., task: _Optional[str] = ..., positive: _Optional[str] = ..., thresholds: _Optional[_Iterable[float]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., family: _Optional[str] = ..., device: _Optional[str] = ..., metrics: _Optional[_Mapping[str, float]] = ..., classes: _Optional[_Iterable[str]] = ..., concepts: _Optional[_Iterable[_Union[Concept, _Mapping]]] = ..., image: _Optional[_Union[ImageInput, _Mapping]] = ..., table: _Optional[_Union[TableInput, _Mapping]] = ..., text: _Optional[_Union[TextInput, _Mapping]] = ..., sha256: _Optional[str] = ..., versions: _Optional[_Iterable[int]] = ..., pinned_version: _Optional[int] = ..., named_concepts: _Optional[_Iterable[_Union[NamedConcept, _Mapping]]] = ..., takes_activations: bool = ..., task: _Optional[str] = ..., positive: _Optional[str] = ..., thresholds: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class NamedConcept(_message.Message):
     __slots__ = ("name", "values", "concept_ids", "accuracy")
@@ -485,6 +499,16 @@ class ImageInput(_message.Message):
     width: int
     channels: int
     def __init__(self, height: _Optional[int] = ..., width: _Optional[int] = ..., channels: _Optional[int] = ...) -> None: ...
+
+class TextInput(_message.Message):
+    __slots__ = ("max_characters", "max_tokens", "column")
+    MAX_CHARACTERS_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    COLUMN_FIELD_NUMBER: _ClassVar[int]
+    max_characters: int
+    max_tokens: int
+    column: str
+    def __init__(self, max_characters: _Optional[int] = ..., max_tokens: _Optional[int] = ..., column: _Optional[str] = ...) -> None: ...
 
 class TableInput(_message.Message):
     __slots__ = ("columns",)
@@ -571,19 +595,23 @@ class GetConceptResponse(_message.Message):
     def __init__(self, concept: _Optional[_Union[Concept, _Mapping]] = ..., exemplars: _Optional[_Iterable[_Union[Exemplar, _Mapping]]] = ..., shape: _Optional[_Union[Shape, _Mapping]] = ...) -> None: ...
 
 class Exemplar(_message.Message):
-    __slots__ = ("image", "row", "label", "activation", "box", "synthetic", "source_sha256")
+    __slots__ = ("image", "row", "text", "label", "activation", "box", "synthetic", "source_sha256", "span")
     IMAGE_FIELD_NUMBER: _ClassVar[int]
     ROW_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
     LABEL_FIELD_NUMBER: _ClassVar[int]
     ACTIVATION_FIELD_NUMBER: _ClassVar[int]
     BOX_FIELD_NUMBER: _ClassVar[int]
     SYNTHETIC_FIELD_NUMBER: _ClassVar[int]
     SOURCE_SHA256_FIELD_NUMBER: _ClassVar[int]
+    SPAN_FIELD_NUMBER: _ClassVar[int]
     image: bytes
     row: _struct_pb2.Struct
+    text: str
     label: str
     activation: float
     box: Box
     synthetic: bool
     source_sha256: str
-    def __init__(self, image: _Optional[bytes] = ..., row: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., label: _Optional[str] = ..., activation: _Optional[float] = ..., box: _Optional[_Union[Box, _Mapping]] = ..., synthetic: bool = ..., source_sha256: _Optional[str] = ...) -> None: ...
+    span: Span
+    def __init__(self, image: _Optional[bytes] = ..., row: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., text: _Optional[str] = ..., label: _Optional[str] = ..., activation: _Optional[float] = ..., box: _Optional[_Union[Box, _Mapping]] = ..., synthetic: bool = ..., source_sha256: _Optional[str] = ..., span: _Optional[_Union[Span, _Mapping]] = ...) -> None: ...

@@ -14,6 +14,7 @@ from conceptserve.bundle.manifest import InputSpec
 from conceptserve.errors import InvalidInputError, listed
 from conceptserve.tables.records import Decimal
 from conceptserve_training.data.disk_array import DiskArray
+from conceptserve_training.data.ragged_array import RaggedArray
 
 Split = Literal["train", "val", "test"]
 
@@ -28,7 +29,7 @@ SPLIT_NAMES: dict[str, Split] = {
 
 @dataclass(frozen=True, slots=True)
 class Example:
-    content: Mapping[str, str] | Path | np.ndarray  # a row, an image file, or an image's pixels
+    content: Mapping[str, str] | Path | np.ndarray | str  # a row, an image or its pixels, a text
     label: str
     split: Split | None
     origin: str  # its file, or its file and line, for messages
@@ -65,6 +66,7 @@ class Grounding:
     synthetic: np.ndarray | None = None
     activation: float
     patch: int | None = None  # an index into h × w
+    tokens: tuple[int, int] | None = None  # as in `Evidence.token_spans`
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,8 @@ class Encoded:
 
     def sha256(self, index: int) -> str:
         content = self.examples[index].content
+        if isinstance(content, str):
+            return hashlib.sha256(content.encode()).hexdigest()
         data = content.read_bytes() if isinstance(content, Path) else self.inputs[index].tobytes()
         return hashlib.sha256(data).hexdigest()
 
@@ -124,7 +128,11 @@ def _gathered(parts: Sequence[tuple[Encoded, np.ndarray]]) -> Encoded:
     """These rows of each split. The inputs are copied a block at a time, as they may be large."""
     first, end = parts[0][0], 0
     shape = (sum(len(rows) for _, rows in parts), *first.inputs.shape[1:])
-    inputs = DiskArray(shape, str(first.inputs[:0].dtype))
+    dtype = str(first.inputs[:0].dtype)
+    shapes = [
+        own.shapes[rows] for split, rows in parts if isinstance(own := split.inputs, RaggedArray)
+    ]
+    inputs = RaggedArray(np.concatenate(shapes), dtype) if shapes else DiskArray(shape, dtype)
     for split, rows in parts:
         for block in np.array_split(rows, len(rows) * math.prod(shape[1:]) // 2**22 + 1):
             inputs[end : (end := end + len(block))] = split.inputs[block]

@@ -21,6 +21,7 @@ from conceptserve.runtime.cores import usable_cores
 from conceptserve.runtime.devices import Device
 from conceptserve.runtime.gpu.options import GpuOptions
 from conceptserve.runtime.gpu.session import GpuSession
+from conceptserve.runtime.lengths import Runner, runner_for
 from conceptserve.runtime.sessions import CpuSession, OutputNames, Outputs, Session
 from conceptserve_training import progress
 from conceptserve_training.data.disk_array import DiskArray
@@ -57,10 +58,10 @@ def cpu_session(folder: Path, spec: InputSpec) -> Session:
     return CpuSession(folder / MODEL_FILE, spec, max_batch=1, threads=threads)
 
 
-def one_output(session: Session, name: str, inputs: Inputs, title: str) -> np.ndarray:
+def one_output(run: Runner, name: str, inputs: Inputs, title: str) -> np.ndarray:
     """Keeps only one output, so that any number of inputs fits in memory."""
     slices = progress.batches(title, len(inputs), _small_batch(inputs.shape[1:]))
-    return np.concatenate([session.run(inputs[rows], [name])[name] for rows in slices])
+    return np.concatenate([run(inputs[rows], [name])[name] for rows in slices])
 
 
 def embed(bundle: Bundle, images: Inputs, device: Device = "cpu") -> np.ndarray:
@@ -70,7 +71,7 @@ def embed(bundle: Bundle, images: Inputs, device: Device = "cpu") -> np.ndarray:
     else:
         names, size = OutputNames([EMBEDDING], [BIAS]), _small_batch(images.shape[1:])
         session = GpuSession(bundle, names, size, GpuOptions())
-    return one_output(session, EMBEDDING, images, "embed")
+    return one_output(runner_for(session, bundle.manifest.input), EMBEDDING, images, "embed")
 
 
 def require_centroids(bundle: Bundle, purpose: str) -> None:

@@ -6,6 +6,7 @@ from conceptserve.bundle.manifest import EXEMPLARS_FILE, ExemplarSpec, InputSpec
 from conceptserve.bundle.reading import Bundle
 from conceptserve.inputs.images import encode_image, image_from_pixels
 from conceptserve_training.data.dataset import Encoded, Grounding
+from conceptserve_training.inputs.kind import Patch, Place, TokenSpan
 from conceptserve_training.inputs.registry import input_kind
 from conceptserve_training.targets.target import Target
 
@@ -26,8 +27,10 @@ class ExemplarStore:
             return ExemplarSpec(image=name, activation=activation, synthetic=True)
 
         label, sha256 = self._target.in_words(self._train.labels[index]), self._train.sha256(index)
-        patch = None if grounding.patch is None or not self._grid else (self._grid, grounding.patch)
-        fields = self._kind.exemplar_fields(self._train.examples[index], sha256, patch)
+        place: Place = TokenSpan(*grounding.tokens) if grounding.tokens else None
+        if grounding.patch is not None and self._grid:
+            place = Patch(self._grid, grounding.patch)
+        fields = self._kind.exemplar_fields(self._train.examples[index], sha256, place)
         exemplar = ExemplarSpec(label=label, activation=activation, source_sha256=sha256)
         return exemplar.model_copy(update=fields)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
+import torch
 
 from conceptserve.bundle.manifest import (
     ACTIVATIONS,
@@ -18,6 +19,7 @@ from conceptserve.bundle.manifest import (
     PROFILE_FILE,
     RELEVANCES,
     REPLAY_FILE,
+    TOKEN_SPANS,
     Manifest,
     PatchGrid,
     Precision,
@@ -26,6 +28,7 @@ from conceptserve.bundle.manifest import (
 from conceptserve.bundle.reading import open_bundle
 from conceptserve.bundle.writing import draft_bundle
 from conceptserve.errors import BundleError
+from conceptserve.runtime.lengths import runner_for
 from conceptserve_training import progress
 from conceptserve_training.data.dataset import Dataset, Split
 from conceptserve_training.evaluation.curves import write_curves
@@ -41,6 +44,7 @@ from conceptserve_training.exporting.score_gap import warn_of_gap
 from conceptserve_training.exporting.statistics import DataStatistics
 from conceptserve_training.exporting.top_terms import add_top_terms
 from conceptserve_training.family import Family
+from conceptserve_training.grounding import with_spans
 from conceptserve_training.inputs.feed import Feed
 from conceptserve_training.inputs.registry import input_kind
 from conceptserve_training.loop.checkpoint import Checkpoint
@@ -75,14 +79,18 @@ def export_bundle(
     random = np.random.default_rng(model.recipe.seed)
     statistics = DataStatistics(model, feed)
     metrics |= statistics.unfamiliar_shares()
+    if exemplars and model.evidence(feed.take("train", torch.arange(1))).token_spans is not None:
+        groundings = with_spans(model, feed, groundings)
 
     graph = ServedGraph(model.cpu(), statistics.novelty.cpu())
-    held_out = val.inputs[random.integers(len(val), size=sum(BATCH_SIZES))]
+    chosen = random.integers(len(val), size=sum(BATCH_SIZES))
+    held_out = val.inputs[chosen]
     synthetic = kind.synthetic_inputs(_REPLAYED, random)
     # Each concept's strongest example is checked too. For a prototype that is the image it was
     # copied from, where the distance is zero and rounding matters most.
     sources = sorted({g[0].example for g in groundings if g and g[0].example is not None})
-    replayed = held_out[:_REPLAYED] if exemplars else synthetic
+    replayed = val.inputs[chosen[:_REPLAYED]] if exemplars else synthetic
+    samples = [val.examples[row] for row in chosen[:_REPLAYED]] if exemplars else []
     expected = graph.run(replayed)
     grid = None
     if PATCH_SIMILARITIES in expected:
@@ -93,13 +101,13 @@ def export_bundle(
         with progress.bar("export to ONNX"):
             graph.write_onnx(draft.path / MODEL_FILE, held_out[:2])
             session = cpu_session(draft.path, spec)
-        checked = np.concatenate([held_out, synthetic, train.inputs[sources]])
+        checked = [*held_out, *synthetic, *map(train.inputs.__getitem__, sources)]
         metrics["onnx_logit_difference"] = check_parity(graph, session, checked)
-        logits: dict[Split, np.ndarray] = {}
+        logits, run = dict[Split, np.ndarray](), runner_for(session, spec)
         for name in feed.held_out:
             split = dataset.splits[name]
             if name == "test" or (out_of_fold := model.out_of_fold()) is None:
-                logits[name] = one_output(session, LOGITS, split.inputs, f"evaluate: {name}")
+                logits[name] = one_output(run, LOGITS, split.inputs, f"evaluate: {name}")
                 metrics |= target.metrics(name, logits[name], split.labels)
             else:
                 scale = target.spec.scale / float(model.temperature)
@@ -125,7 +133,7 @@ def export_bundle(
         manifest = Manifest(
             name=folder.name,
             family=model.name,
-            input=kind.served_spec(train.inputs),
+            input=kind.served_spec(train.inputs, samples),
             label_column=checkpoint.label_column,
             classes=dataset.classes,
             target=target.spec,
@@ -135,6 +143,7 @@ def export_bundle(
             always_shown=model.always_shown,
             patch_grid=grid,
             has_exemplar_distances=EXEMPLAR_DISTANCES in expected,
+            has_spans=TOKEN_SPANS in expected,
             precision=precision,
             named_concepts=statistics.named_concepts(concepts),
             takes_activations=model.takes_activations,

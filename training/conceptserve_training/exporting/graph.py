@@ -25,6 +25,7 @@ class ServedGraph(nn.Module):
     def forward(self, raw: Tensor) -> dict[str, Tensor]:
         model = self.model
         evidence = model.calibrated(model.evidence(model.encode(raw)))
+        spans = evidence.token_spans
         outputs = {
             manifest.LOGITS: model.logits(evidence),
             manifest.ACTIVATIONS: evidence.activations,
@@ -32,6 +33,7 @@ class ServedGraph(nn.Module):
             manifest.BIAS: evidence.bias,
             manifest.NOVELTY: self.novelty(raw, evidence),
             manifest.PATCH_SIMILARITIES: evidence.patch_similarities,
+            manifest.TOKEN_SPANS: None if spans is None else spans.int(),
             manifest.EMBEDDING: evidence.embedding,
             manifest.EXEMPLAR_DISTANCES: evidence.exemplar_distances,
         }
@@ -44,7 +46,12 @@ class ServedGraph(nn.Module):
 
     def write_onnx(self, path: Path, pair: np.ndarray) -> None:
         """`pair` is a batch of two inputs to trace the model with."""
-        name = self.model.task.spec.tensor_name
-        graph = to_onnx(self, pair, name, list(self.run(pair)), opset_for(self.model))
+        spec, axes = self.model.task.spec, [manifest.BATCH_AXIS]
+        if spec.varies_in_length:  # the exporter would treat a size of one as constant
+            axes += manifest.LENGTH_AXES
+            pair = np.pad(pair, [(0, 0), (0, 2), (0, 0)])[:, :3, : spec.shape[1]]
+            pair = np.pad(pair, [(0, 0), (0, 0), (0, spec.shape[1] - pair.shape[2])])
+        outputs = list(self.run(pair))
+        graph = to_onnx(self, pair, spec.tensor_name, outputs, opset_for(self.model), axes)
         inline_converted(graph, self)
         onnx.save(graph, path)

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import numpy as np
 import onnx
 import torch
+from onnx_ir.passes.common import NameFixPass
 from timm.models import VisionTransformer
 from torch import nn
 
@@ -25,7 +26,12 @@ def opset_for(model: nn.Module) -> int:
 
 
 def to_onnx(
-    module: nn.Module, pair: np.ndarray, input_name: str, output_names: Sequence[str], opset: int
+    module: nn.Module,
+    pair: np.ndarray,
+    input_name: str,
+    output_names: Sequence[str],
+    opset: int,
+    dynamic_axes: Sequence[str] = (BATCH_AXIS,),
 ) -> onnx.ModelProto:
     """`pair` is a batch of two, since the exporter would treat a batch size of one as constant."""
     with _quiet_and_fast():
@@ -34,11 +40,12 @@ def to_onnx(
             (torch.from_numpy(pair),),
             input_names=[input_name],
             output_names=list(output_names),
-            dynamic_shapes=({0: BATCH_AXIS},),
+            dynamic_shapes=(dict(enumerate(dynamic_axes)),),
             opset_version=opset,
             verbose=False,
         )
     assert program is not None
+    NameFixPass()(program.model)  # an output such as "embedding" may be a step's name as well
     program.model.graph.metadata_props.clear()
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, which contain local paths

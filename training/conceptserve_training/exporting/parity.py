@@ -1,12 +1,21 @@
 """Checking that the ONNX file computes what PyTorch does, before it becomes a bundle."""
 
+from collections.abc import Sequence
 from itertools import cycle
 
 import numpy as np
 
-from conceptserve.bundle.manifest import ACTIVATIONS, BIAS, LOGITS, PATCH_SIMILARITIES, RELEVANCES
+from conceptserve.bundle.manifest import (
+    ACTIVATIONS,
+    BIAS,
+    LOGITS,
+    PATCH_SIMILARITIES,
+    RELEVANCES,
+    TOKEN_SPANS,
+)
 from conceptserve.errors import BundleError
 from conceptserve.explain.terms import rounding_bound
+from conceptserve.padding import stacked
 from conceptserve.runtime.sessions import Outputs, Session
 from conceptserve_training import progress
 from conceptserve_training.exporting.graph import ServedGraph
@@ -15,19 +24,21 @@ BATCH_SIZES = (1, 2, 3, 7)
 TOLERANCE = 5e-4  # of a tensor's largest value, or of 1 if that is smaller
 
 
-def check_parity(graph: ServedGraph, session: Session, inputs: np.ndarray) -> float:
+def check_parity(graph: ServedGraph, session: Session, inputs: Sequence[np.ndarray]) -> float:
     """Compares every output on every input, in batches of several sizes.
 
     Returns the largest difference in a logit. Raises BundleError if the file must not be served.
     """
     if len(inputs) < sum(BATCH_SIZES):
-        inputs = inputs[np.arange(sum(BATCH_SIZES)) % len(inputs)]
+        inputs = [inputs[index % len(inputs)] for index in range(sum(BATCH_SIZES))]
     worst, start, sizes = 0.0, 0, cycle(BATCH_SIZES)
     with progress.bar("check ONNX", len(inputs)) as bar:
-        while len(batch := inputs[start : start + next(sizes)]):
+        while len(batch := stacked(inputs[start : start + next(sizes)])):
             expected = graph.run(batch)
             actual = session.run(batch, list(expected))
-            gaps = {name: _compare(name, expected, actual, len(batch)) for name in expected}
+            # Rounding may choose another of two passages that match equally well.
+            compared = [name for name in expected if name != TOKEN_SPANS]
+            gaps = {name: _compare(name, expected, actual, len(batch)) for name in compared}
             _check_sums(actual)
             if PATCH_SIMILARITIES in actual:  # a term's box must be where its activation peaks
                 peaks = {ACTIVATIONS: actual[PATCH_SIMILARITIES].max((2, 3))}

@@ -20,7 +20,7 @@ def probe_scores(model: Family, feed: Feed) -> dict[str, float]:
     """Logistic or ridge regression's score on each held-out split. Validation picks its penalty."""
     splits = feed.dataset.splits
     rows = {name: feed.sample(name) for name in splits}
-    if len(rows["train"]) * len(feed.dataset.classes) > _MAX_LOGITS:
+    if not model.has_probe or len(rows["train"]) * len(feed.dataset.classes) > _MAX_LOGITS:
         return {}
     features = {
         name: feed.collect(name, model.probe_features, indices=rows[name]).cpu().numpy()

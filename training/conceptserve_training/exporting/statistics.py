@@ -42,7 +42,8 @@ class DataStatistics:
         activations, features, blanks = map(torch.cat, zip(*kept, strict=True))
         self._importances = np.concatenate(effects).mean(0)
         classes = model.target.classes_of(feed.dataset.splits["train"].labels[self._rows["train"]])
-        self.novelty.fit(features, torch.from_numpy(classes).to(model.device))
+        if evidence.novelty is None:  # otherwise the family has its own
+            self.novelty.fit(features, torch.from_numpy(classes).to(model.device))
         self._activations: dict[Split, np.ndarray] = {"train": activations.cpu().numpy()}
         self._scores: dict[Split, np.ndarray] = {}
         for name in feed.held_out:

@@ -24,7 +24,7 @@ from pydantic_core import PydanticCustomError
 from sklearn.metrics import f1_score
 from torch import Tensor, nn
 
-from conceptserve.bundle.manifest import ConceptSpec, optional
+from conceptserve.bundle.manifest import ConceptSpec, TextSpec, optional
 from conceptserve_training.data.concepts import MISSING
 from conceptserve_training.data.dataset import Grounding, Split
 from conceptserve_training.evaluation.phrase_fit import agreement, correlations, well_fitted
@@ -32,7 +32,10 @@ from conceptserve_training.family import Evidence, Stage, Task, TrunkFamily
 from conceptserve_training.fitting.sparse_head import fit_sparse_head
 from conceptserve_training.grounding import top_groundings
 from conceptserve_training.inputs.feed import Batch, Feed
+from conceptserve_training.networks.backbones import TEXT_TUNING
 from conceptserve_training.networks.concept_layer import ConceptLayer, ConceptRecipe
+from conceptserve_training.networks.passage_concepts import PassageConceptLayer
+from conceptserve_training.recipe import ByKind
 
 _CORRECTED_PERCENTS = (25, 50, 75, 100)
 _PENALTY = 1e-4  # on the head's weights
@@ -42,6 +45,7 @@ _SCORE_FOR_SPARSITY = 0.01  # what a sparser head may lose on validation data
 
 class CbmRecipe(ConceptRecipe):
     for_new_runs: ClassVar[Mapping[str, object]] = {"middle_features": True}
+    for_kinds: ClassVar[ByKind] = {"text": TEXT_TUNING}
 
     phrases: tuple[str, ...] = optional(())  # the lines of --concept-names
     labeller: str | None = optional(None, min_length=1)
@@ -70,6 +74,7 @@ class CbmRecipe(ConceptRecipe):
 
 class Cbm(TrunkFamily):
     name = "cbm"
+    input_kinds = ("image", "table", "text")
     needs_concept_labels = True
     recipe_type = CbmRecipe
     recipe: CbmRecipe
@@ -82,7 +87,8 @@ class Cbm(TrunkFamily):
         super().__init__(task, recipe)
         assert task.vocabulary is not None
         self.names = [concept.name for concept in task.vocabulary.concepts]
-        self.concepts = ConceptLayer(self.trunk.width, task.vocabulary)
+        layer = PassageConceptLayer if isinstance(task.spec, TextSpec) else ConceptLayer
+        self.concepts = layer(self.trunk.width, task.vocabulary)
         count = len(self.concepts.specs)
         self.head = nn.Linear(count, len(task.classes))
         self.register_buffer("typical", torch.zeros(count))
@@ -91,8 +97,7 @@ class Cbm(TrunkFamily):
             self.register_buffer("fits", torch.zeros(count))
 
     def concept_logits(self, x: Tensor) -> Tensor:
-        logits: Tensor = self.concepts(self.trunk(x))
-        return logits
+        return self.concepts.find(x, self.trunk(x))[0]
 
     def scores(self, logits: Tensor, hard: bool | None = None) -> Tensor:
         """What the head reads. Hard scores use the soft ones' gradient (straight-through)."""
@@ -104,7 +109,8 @@ class Cbm(TrunkFamily):
 
     def evidence(self, x: Tensor) -> Evidence:
         features = self.trunk(x)
-        return replace(self._from_scores(self.scores(self.concepts(features))), features=features)
+        logits, spans = self.concepts.find(x, features)
+        return replace(self._from_scores(self.scores(logits)), features=features, token_spans=spans)
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         logits = self.concept_logits(batch.x)

@@ -18,7 +18,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from conceptserve.bundle.manifest import CENTROIDS_FILE, ConceptSpec, ImageSpec
+from conceptserve.bundle.manifest import CENTROIDS_FILE, ConceptSpec
 from conceptserve.errors import InvalidInputError
 from conceptserve_training.data.dataset import Grounding
 from conceptserve_training.family import Evidence, Stage, Task, TrunkFamily
@@ -41,7 +41,7 @@ class ProtoNetRecipe(TrunkRecipe):
 
 class ProtoNet(TrunkFamily):
     name = "protonet"
-    input_kinds = ("image",)
+    input_kinds = ("image", "text")
     tasks = ("classification",)  # each centroid is a class
     takes_weights = False
     recipe_type = ProtoNetRecipe
@@ -55,7 +55,6 @@ class ProtoNet(TrunkFamily):
 
     def __init__(self, task: Task, recipe: ProtoNetRecipe) -> None:
         super().__init__(task, recipe)
-        assert isinstance(task.spec, ImageSpec)
         if recipe.turned_classes and (self.trunk.pretrained or len(set(task.spec.shape[:2])) > 1):
             raise InvalidInputError(
                 "turned_classes: expected square images and the small-cnn backbone"
@@ -117,6 +116,7 @@ class ProtoNet(TrunkFamily):
             learning_rates=rates | {"projection": rate},
             batch_size=size,
             weight_decay=recipe.weight_decay,
+            tunes_encoder=self.trunk.tunes_encoder,
             draw=self.draw_episode,
             validate=self._validate_few_shot,
         )

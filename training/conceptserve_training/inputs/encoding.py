@@ -14,6 +14,7 @@ from conceptserve_training import progress
 from conceptserve_training.data.concepts import Vocabulary, match_columns
 from conceptserve_training.data.dataset import Dataset, Encoded, Example, Split
 from conceptserve_training.data.disk_array import DiskArray
+from conceptserve_training.data.ragged_array import RaggedArray
 from conceptserve_training.inputs.registry import input_kind
 from conceptserve_training.targets.target import Target
 
@@ -67,7 +68,8 @@ def _weights(splits: Mapping[Split, Sequence[Example]], wanted: str) -> dict[Spl
 
 def _decode(examples: Sequence[Example], spec: InputSpec, problems: list[str]) -> DiskArray:
     """Appends a message to `problems` for each example that can't be read."""
-    kind, inputs = input_kind(spec), DiskArray((len(examples), *spec.shape), spec.dtype)
+    kind, ragged = input_kind(spec), list[np.ndarray]()
+    inputs = DiskArray((0 if spec.varies_in_length else len(examples), *spec.shape), spec.dtype)
 
     def tensor_or_problem(example: Example) -> np.ndarray | str:
         try:
@@ -84,6 +86,8 @@ def _decode(examples: Sequence[Example], spec: InputSpec, problems: list[str]) -
         for rows in progress.batches("read", len(examples), size, quiet_under=5):
             block = list(each(tensor_or_problem, examples[rows]))
             problems += [one for one in block if isinstance(one, str)]
-            if not problems:
+            if spec.varies_in_length:
+                ragged += [one for one in block if not isinstance(one, str)]
+            elif not problems:
                 inputs[rows] = np.array(block)
-    return inputs
+    return RaggedArray.of(ragged, spec.dtype) if spec.varies_in_length else inputs

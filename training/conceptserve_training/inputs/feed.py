@@ -1,7 +1,8 @@
 """Batches of what a family's `evidence` takes. Costly frozen features are computed only once."""
 
 import zlib
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Protocol
@@ -10,9 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from conceptserve.runtime.lengths import length_groups
 from conceptserve_training import progress
 from conceptserve_training.data.dataset import Dataset, Split
 from conceptserve_training.data.disk_array import DiskArray
+from conceptserve_training.data.ragged_array import RaggedArray
 from conceptserve_training.distributed import SINGLE_PROCESS, Ranks, Share
 from conceptserve_training.inputs.feature_cache import FeatureCache
 from conceptserve_training.inputs.read_ahead import ReadAhead
@@ -24,6 +27,8 @@ Step = Callable[[Tensor], Tensor]
 _VALUES_PER_BATCH = 2**21  # about 14 photos; keeps a backbone's activations small
 _VALUES_PER_GPU_BATCH = 2**24  # about 110 photos, since a GPU is mostly idle with fewer
 _MAX_BATCH = 256
+_TOKENS_ON_CPU, _TOKENS_ON_GPU = (128, 2048), (4096, 32_768)  # a batch's padding, and its total
+_LENGTH_NOISE = 0.15  # so that a text has other neighbours in each epoch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +78,18 @@ class Feed:
         values = _VALUES_PER_BATCH if self._device.type == "cpu" else _VALUES_PER_GPU_BATCH
         self._batch_size = int(np.clip(values // np.prod(spec.shape), 1, _MAX_BATCH))
         self._reader = ReadAhead(self._device)
+        self._caches = model.caches_features
+        self._is_tuning = False
+
+    @contextmanager
+    def uncached(self) -> Iterator[None]:
+        """While the encoder itself trains, its features are computed afresh and have gradients."""
+        self._cache.clear()
+        self._caches, self._is_tuning = False, True
+        try:
+            yield
+        finally:
+            self._caches, self._is_tuning = self._model.caches_features, False
 
     def labels(self, split: Split) -> Tensor:
         return torch.from_numpy(self.dataset.splits[split].labels).to(self._device)
@@ -95,9 +112,9 @@ class Feed:
     def take(self, split: Split, indices: Tensor, view: int = 0) -> Tensor:
         stored = self._reader.take(*self._reading(split, indices, view))
         stored = stored.to(self._device, non_blocking=True)
-        if self._model.caches_features:
+        if self._caches:
             return stored
-        with torch.no_grad():
+        with nullcontext() if self._is_tuning else torch.no_grad():
             return self._model.encode(self._augment(stored) if view and self._augment else stored)
 
     def expect_batch(self, indices: Tensor) -> None:
@@ -116,17 +133,40 @@ class Feed:
         """Applies `function` to these examples, or to all, in order. The ranks share the work."""
         if indices is None:
             indices = torch.arange(len(self.dataset.splits[split]))
-        if self._model.caches_features:
+        if self._caches:
             self._cached(split, view)  # every rank must help to fill the cache, so do it first
-        parts = indices.split(self._batch_size)
+        groups = self._groups(split, indices.cpu().numpy())
+        parts = [indices[group] for group in groups]
 
         def result(index: int) -> Tensor:
             for ahead in parts[index :: self.ranks.count][:2]:
                 self._reader.start(*self._reading(split, ahead, view))
             return function(self.take(split, parts[index], view))
 
-        results = self.ranks.map(result, range(len(parts)))
-        return torch.cat(list(results)).to(self._device)
+        results = torch.cat(list(self.ranks.map(result, range(len(parts))))).to(self._device)
+        if self.dataset.spec.varies_in_length:
+            return results[np.concatenate(groups).argsort()]
+        return results
+
+    def parts(self, split: Split, indices: Tensor) -> list[Tensor]:
+        """These examples in batches that `take` can give at once, in any order."""
+        return [indices[group] for group in self._groups(split, indices.cpu().numpy())]
+
+    def shuffled(self, batches: int) -> Tensor:
+        """The training examples in a random order, which `tensor_split` makes into batches.
+
+        Inputs that vary in length share a batch with similar ones.
+        """
+        inputs = self.dataset.splits["train"].inputs
+        order = torch.randperm(len(inputs))
+        if not isinstance(inputs, RaggedArray):
+            return order
+        lengths = torch.from_numpy(inputs.sizes)[order] * (
+            1 + _LENGTH_NOISE * torch.rand(len(order))
+        )
+        parts = order[lengths.argsort()].tensor_split(batches)
+        mixed = [parts[index] for index in torch.randperm(batches).tolist()]
+        return torch.cat(sorted(mixed, key=len, reverse=True))  # the larger ones must come first
 
     def sample(self, split: Split, most: int = 100_000) -> Tensor:
         return torch.from_numpy(self.dataset.splits[split].sample(most, self._seed))
@@ -134,7 +174,7 @@ class Feed:
     def batch(self, indices: Tensor, share: Share | None = None) -> Batch:
         """Returns these training examples, augmented."""
         parts = [self.take("train", part, view) for view, part in self._views_of(indices)]
-        x = torch.cat(parts) if self._model.caches_features else parts[0]
+        x = torch.cat(parts) if self._caches else parts[0]
         train, rows = self.dataset.splits["train"], indices.cpu().numpy()
         return Batch(
             x=x,
@@ -149,28 +189,34 @@ class Feed:
 
     def _views_of(self, indices: Tensor) -> Iterable[tuple[int, Tensor]]:
         """Cached views each give a part of a batch. Otherwise all of it is augmented afresh."""
-        is_cached = self._model.caches_features
-        return enumerate(indices.tensor_split(self.views)) if is_cached else [(1, indices)]
+        return enumerate(indices.tensor_split(self.views)) if self._caches else [(1, indices)]
+
+    def _groups(self, split: Split, rows: np.ndarray) -> list[np.ndarray]:
+        """Batches of positions in `rows`. They are in order, unless the inputs vary in length."""
+        if isinstance(inputs := self.dataset.splits[split].inputs, RaggedArray):
+            limits = _TOKENS_ON_CPU if self._device.type == "cpu" else _TOKENS_ON_GPU
+            return length_groups(inputs.sizes[rows], *limits)
+        return np.split(np.arange(len(rows)), range(self._batch_size, len(rows), self._batch_size))
 
     def _reading(
         self, split: Split, indices: Tensor, view: int
     ) -> tuple[Hashable, Callable[[], Tensor]]:
         """A key for these examples as they are stored, and a function that reads them."""
         rows, stored = indices.cpu().numpy(), self.dataset.splits[split].inputs
-        if self._model.caches_features:
+        if self._caches:
             stored = self._cached(split, view)
         return (id(stored), rows.tobytes()), lambda: torch.from_numpy(stored[rows])
 
     def _cached(self, split: Split, view: int) -> DiskArray:
         if (split, view) not in self._cache:
-            count = len(self.dataset.splits[split])
-            parts = np.split(np.arange(count), range(self._batch_size, count, self._batch_size))
+            count, inputs = len(self.dataset.splits[split]), self.dataset.splits[split].inputs
+            parts = self._groups(split, np.arange(count))
             batches = self.ranks.map(partial(self._features, split, parts, view), range(len(parts)))
             title = f"features: {split}" + (f", view {view}" if view else "")
             with progress.bar(title, count) as bar:
                 for rows, batch in zip(parts, batches, strict=True):
-                    if not rows[0]:
-                        features = DiskArray((count, *batch.shape[1:]), "float32")
+                    if rows is parts[0]:
+                        features = _room_for_features(inputs, batch)
                     features[rows] = batch.cpu().numpy()
                     bar.advance(len(rows))
             self._cache[split, view] = features
@@ -203,3 +249,11 @@ class Feed:
         blank = torch.zeros(1, *self.dataset.spec.shape, dtype=torch.uint8).to(self._device)
         weights = [*self._model.parameters(), *self._model.buffers()]
         return FeatureCache(self._model.encode_steps()[0], weights, blank)
+
+
+def _room_for_features(inputs: DiskArray, batch: Tensor) -> DiskArray:
+    """An input that varies in length has a vector of features for each of its tokens."""
+    if isinstance(inputs, RaggedArray):
+        widths = np.full_like(inputs.sizes, batch.shape[2])
+        return RaggedArray(np.stack([inputs.sizes, widths], 1), "float32")
+    return DiskArray((len(inputs), *batch.shape[1:]), "float32")

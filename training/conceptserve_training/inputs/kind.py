@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -20,8 +20,20 @@ if TYPE_CHECKING:
     from conceptserve_training.networks.trunks import Trunk
 
 Spec = TypeVar("Spec", bound=InputSpec)
-Patch = tuple[PatchGrid, int] | None  # a grid, and the index of one of its cells
 OcclusionMaps = list[list[list[float]]]  # examples × rows × columns
+
+
+class Patch(NamedTuple):
+    grid: PatchGrid
+    cell: int
+
+
+class TokenSpan(NamedTuple):
+    first: int
+    last: int
+
+
+Place = Patch | TokenSpan | None  # where in an input a concept was found
 
 
 class InputKind(ABC, Generic[Spec]):
@@ -65,6 +77,11 @@ class InputKind(ABC, Generic[Spec]):
     ) -> dict[str, object]:
         """CSV cells for a noisy input that shows these two sizes. It may write a file at `stem`."""
 
+    @staticmethod
+    def toy_settings(folder: Path) -> dict[str, object]:
+        """What training on toy data needs, if the recipe takes it. It may write in the folder."""
+        return {}
+
     # Training
 
     @abstractmethod
@@ -95,11 +112,14 @@ class InputKind(ABC, Generic[Spec]):
         """Random inputs that reveal nothing about the data beyond what the manifest states."""
 
     @abstractmethod
-    def exemplar_fields(self, example: Example, sha256: str, patch: Patch) -> dict[str, object]:
+    def exemplar_fields(self, example: Example, sha256: str, place: Place) -> dict[str, object]:
         """The ExemplarSpec fields that show this example. A file goes to `exemplar_files`."""
 
-    def served_spec(self, train: DiskArray) -> Spec:
-        """The spec for the manifest, with whatever the server should know of the training data."""
+    def served_spec(self, train: DiskArray, replayed: Sequence[Example]) -> Spec:
+        """The spec for the manifest, with whatever the server should know of the training data.
+
+        `replayed` are the examples that the bundle stores to test itself, if they are real ones.
+        """
         return self.spec
 
     # Auditing

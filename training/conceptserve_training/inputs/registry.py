@@ -6,8 +6,9 @@ from conceptserve.bundle.manifest import InputSpec
 from conceptserve_training.inputs.images.kind import ImageKind
 from conceptserve_training.inputs.kind import InputKind
 from conceptserve_training.inputs.tables.kind import TableKind
+from conceptserve_training.inputs.texts.kind import TextKind
 
-KINDS: dict[str, type[InputKind[Any]]] = {"image": ImageKind, "table": TableKind}
+KINDS: dict[str, type[InputKind[Any]]] = {"image": ImageKind, "table": TableKind, "text": TextKind}
 
 
 def input_kind(spec: InputSpec) -> InputKind[InputSpec]:

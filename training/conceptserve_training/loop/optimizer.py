@@ -51,6 +51,8 @@ class StageOptimizer:
             group["lr"] = group["peak"] * _rate(number, self._steps)
         self._optimizer.zero_grad()
         (share.weight * losses.sum()).backward()
+        if self._stage.tunes_encoder:  # one large step can undo a transformer's pretraining
+            nn.utils.clip_grad_norm_(self._parameters.values(), 1)
         self._optimizer.step()
         if ranks.count > 1:  # ranks with larger shares may have drawn more random numbers
             torch.set_rng_state(ranks.broadcast(torch.get_rng_state))

@@ -41,7 +41,7 @@ from conceptserve_training.targets.registry import target_for, target_type
 _GROUPINGS = ("group_copies", "group_similar")
 _SPLIT_SETTINGS = ("seed", "val_fraction", "test_fraction", "group", "time", *_GROUPINGS)
 _PATCH_SETTINGS = ("normal", "masks")  # only a family that finds patches takes them
-_READING_SETTINGS = ("without", "sheet", "types", "missing", "weights", "group", "time")
+_READING_SETTINGS = ("without", "sheet", "text", "types", "missing", "weights", "group", "time")
 
 
 def prepare_run(
@@ -83,7 +83,8 @@ def prepare_run(
         settings = {"labeller": KINDS[source.kind].default_labeller} | settings
     else:
         _require_suitable(family, source, has_concepts, bool(class_concepts), bool(concepts_from))
-    recipe = family.recipe_type.from_settings({**family.recipe_type.for_new_runs, **settings})
+    defaults = family.recipe_type.defaults_for(source.kind)
+    recipe = family.recipe_type.from_settings({**defaults, **settings})
     _check_label_column(source, where, label, getattr(recipe, "concepts", ()))
     _require_task(family, recipe)
     spec = None
@@ -226,7 +227,7 @@ def _possible_recipes(
     family: type[Family], settings: dict[str, object], source: Source
 ) -> Iterator[Recipe]:
     """What a run with these settings stored, whether this release began it or an earlier one."""
-    for defaults in (family.recipe_type.for_new_runs, {}):
+    for defaults in (family.recipe_type.defaults_for(source.kind), {}):
         with suppress(InvalidInputError):  # the settings may be valid only with the new defaults
             yield (recipe := family.recipe_type.from_settings({**defaults, **settings}))
             yield (decided := with_split_settings(recipe, source))

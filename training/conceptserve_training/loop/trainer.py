@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -76,10 +77,11 @@ class _Run:
             steps = stage.epochs * feed.steps(stage.batch_size)
             if stage.hook or steps:
                 with progress.bar(stage.name, steps or None) as bar:
-                    hook = None if self._position.step else stage.hook
-                    note = self._run_hook(hook) if hook else None
-                    if steps:
-                        self._run_epochs(stage, bar)
+                    with feed.uncached() if stage.tunes_encoder else nullcontext():
+                        hook = None if self._position.step else stage.hook
+                        note = self._run_hook(hook) if hook else None
+                        if steps:
+                            self._run_epochs(stage, bar)
                     bar.last_note = f"validation {self._in_words(stage, self._validate(stage)[0])}"
                     bar.last_note += f"; {note}" if note else ""
             self._position = Position(stage=self._position.stage + 1, curves=self._position.curves)
@@ -103,7 +105,7 @@ class _Run:
         with devices.mixed_precision(model):
             for epoch in range(position.step // each + 1, stage.epochs + 1):
                 if position.step % each == 0:
-                    self._order = torch.randperm(len(self._feed.labels("train")))
+                    self._order = self._feed.shuffled(each)
                 model.train()
                 # Batches are of equal size, since a small last one would make a noisy step.
                 batches = self._order.tensor_split(each)[position.step % each :]

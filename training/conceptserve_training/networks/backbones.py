@@ -18,6 +18,8 @@ from conceptserve_training.networks.timm_backbone import FeatureLayer, TimmBackb
 from conceptserve_training.recipe import SMALL_IMAGE, Recipe
 
 _MAX_STRETCH = 1.6  # pictures that are longer than this, for their width, keep their proportions
+# A sentence model is trained to tell subjects apart. Until it is tuned, it hardly sees opinions.
+TEXT_TUNING = {"tuned_blocks": "all", "backbone_rate": 2e-4}
 
 
 class BackboneRecipe(Recipe):

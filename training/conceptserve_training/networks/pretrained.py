@@ -68,16 +68,18 @@ def downloaded_weights(name: str, revision: str, net: Any, **options: Any) -> di
 
 
 def architecture_in(path: Path) -> str:
-    """The backbone that a folder from timm, or a DINOv2 folder from transformers, holds."""
+    """The backbone that a folder holds: timm's, or a DINOv2 or text model of transformers."""
     config = _config(path)
     if isinstance(name := config.get("architecture"), str):
         return name
     if config.get("model_type") == "dinov2" and config.get("hidden_size") in dinov2.NAMES_BY_WIDTH:
         return dinov2.NAMES_BY_WIDTH[config["hidden_size"]]
+    if "vocab_size" in config and isinstance(name := config.get("model_type"), str):
+        return name
     raise InvalidInputError(
         f"backbone: got {path}, which doesn't say what network it is for; expected a folder with "
-        "the config.json of a timm model or of DINOv2. Otherwise name the network too, as in "
-        f"--backbone resnet50 --set backbone_weights={path}"
+        "the config.json of a timm model, of DINOv2 or of a text model. Otherwise name the network "
+        f"too, as in --backbone resnet50 --set backbone_weights={path}"
     )
 
 

@@ -19,9 +19,9 @@ class TrunkRecipe(BackboneRecipe):
 
 
 class Trunk(nn.Module):
-    """`forward(frozen(raw))` is N × width. Only `forward` trains."""
+    """`forward(frozen(raw))` is N × width. Only `forward` trains, unless it `tunes_encoder`."""
 
-    frozen_is_costly = pretrained = False
+    frozen_is_costly = pretrained = tunes_encoder = False
 
     def __init__(self, scaling: nn.Module, body: nn.Module, width: int, default_steps: int) -> None:
         super().__init__()
@@ -35,6 +35,10 @@ class Trunk(nn.Module):
     def rates(self, rate: float) -> dict[str, float]:
         """Learning rates by parameter name, when new layers learn at `rate`."""
         return {"body": rate}
+
+    def tuning_epochs(self, examples: int, batch_size: int) -> int:
+        """How long to train by default, if it `tunes_encoder`."""
+        return 1
 
     def frozen(self, raw: Tensor) -> Tensor:
         x: Tensor = self.scaling(raw)

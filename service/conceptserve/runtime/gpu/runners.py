@@ -40,7 +40,8 @@ class PlainRunner:
         return nullcontext(batch)
 
     def run(self, staged: Any, size: int, names: Sequence[str]) -> Outputs:
-        (padded := self._zeros(size))[: len(staged)] = staged
+        padded = np.zeros((size, *staged.shape[1:]), staged.dtype)
+        padded[: len(staged)] = staged
         outputs = self._run_padded(padded, names)
         return {name: output[: len(staged)] for name, output in outputs.items()}
 

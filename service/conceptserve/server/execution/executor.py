@@ -79,7 +79,8 @@ class Executor:
 
     async def run(self, job: Job, receive: Callable[[BatchResult], None]) -> list[BatchResult]:
         """Answers a whole call, in order. `receive` sees each part early, and may raise to stop."""
-        count, limit = len(job.inputs), job.predictor.max_batch
+        count, predictor = len(job.inputs), job.predictor
+        limit = predictor.kind.batch_limit(predictor.max_batch, job.call.size // max(count, 1))
         window, turn = self.admission.window, self._long_calls
         if job.options.searches:
             limit = min(limit, _SEARCH_BATCH)
@@ -89,7 +90,7 @@ class Executor:
             receive(results[0])
             return results
         step = limit
-        if count and job.predictor.kind.is_slow_to_decode(job.request.inputs):
+        if count and predictor.kind.is_slow_to_decode(job.request.inputs):
             step = 1  # they decode in parallel, and the model starts on the first that is ready
         starts, parts = iter(range(0, count, step)), {}
 

@@ -71,7 +71,10 @@ def _read_table(
     present = set(map(canonical, names))
     has_inputs = spec is not None and all(canonical(c.name) in present for c in spec.columns)
     free = [name for name in free if not any(matches(name, one) for one in recipe.without)]
-    path_column = None if has_inputs else _path_column(path.parent, block, free)
+    text_column = recipe.text and next(n for n in names if canonical(n) == canonical(recipe.text))
+    if text_column:
+        names.remove(text_column)
+    path_column = None if has_inputs or text_column else _path_column(path.parent, block, free)
     if path_column:
         progress.say(
             f"Reading the images named in {path_column!r}; no other column is an input. To learn "
@@ -96,9 +99,18 @@ def _read_table(
                 )
             cells = _Cells(positions, texts, index)
             content = _file_at(path.parent, row[path_column]) if path_column else cells
-            examples.append(Example(content, label, split, origin, cells, table.decimal))
+            examples.append(
+                Example(
+                    row[text_column] if text_column else content,
+                    label,
+                    split,
+                    origin,
+                    cells,
+                    table.decimal,
+                )
+            )
         block = list(islice(rows, _BLOCK))
-    kind = "image" if path_column else "table"
+    kind = "text" if text_column else "image" if path_column else "table"
     return Source(kind, examples, ",".join(labels), tuple(labels) if labels[1:] else ())
 
 

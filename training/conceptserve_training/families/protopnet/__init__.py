@@ -1,4 +1,4 @@
-"""The prototypical part network: for objects, or with a normal class, for defects."""
+"""The prototypical part network: for objects, for defects, or for phrases of a text."""
 
 from conceptserve_training.families.protopnet.objects import ProtoPNet
 from conceptserve_training.families.protopnet.recipe import ProtoPNetRecipe

@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from collections import Counter
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -26,7 +27,7 @@ _SAME_PATCH = 0.15  # of the median distance between prototypes; a cosine of abo
 
 class PrototypeNetwork(Family):
     name = "protopnet"
-    input_kinds = ("image",)
+    input_kinds: ClassVar[tuple[str, ...]] = ("image",)
     tasks = ("classification",)  # each prototype belongs to a class
     takes_weights = False
     recipe_type = ProtoPNetRecipe

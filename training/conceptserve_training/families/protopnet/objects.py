@@ -23,8 +23,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from conceptserve.bundle.manifest import TextSpec
 from conceptserve_training.families.protopnet.defects import DefectProtoPNet
 from conceptserve_training.families.protopnet.network import PrototypeNetwork
+from conceptserve_training.families.protopnet.passages import TextProtoPNet
 from conceptserve_training.families.protopnet.recipe import ProtoPNetRecipe
 from conceptserve_training.family import Evidence, Stage, Task
 from conceptserve_training.fitting.discriminant import discriminant_map
@@ -44,10 +46,14 @@ _CANDIDATES, _KEPT = 3, 0.5  # with parts, as multiples of `prototypes_per_class
 
 
 class ProtoPNet(PrototypeNetwork):
+    input_kinds = ("image", "text")
+
     centre: Tensor  # width
 
     def __new__(cls, task: Task | None = None, recipe: ProtoPNetRecipe | None = None) -> Any:
-        """A recipe with a normal class gives the network for defects instead."""
+        """Text, or a recipe with a normal class, gives the network for that instead."""
+        if task and recipe and isinstance(task.spec, TextSpec):
+            return TextProtoPNet(task, recipe)
         if task and recipe and recipe.normal is not None:
             return DefectProtoPNet(task, recipe)
         return super().__new__(cls)

@@ -9,14 +9,18 @@ from pydantic_core import PydanticCustomError
 
 from conceptserve.bundle.manifest import ImageSpec, optional
 from conceptserve_training.networks import dinov2
-from conceptserve_training.networks.backbones import BackboneRecipe
+from conceptserve_training.networks.backbones import TEXT_TUNING, BackboneRecipe
 from conceptserve_training.networks.pretrained import SMALL_CNN
+from conceptserve_training.recipe import ByKind
 
 _DEFECT_SIDE, _MAX_DEFECT_SIDE = 448, 896  # pixels; the second takes 6 MB of features an image
 
 
 class ProtoPNetRecipe(BackboneRecipe):
     for_new_runs: ClassVar[Mapping[str, object]] = {"parts": True, "balance": 0.5}
+    for_kinds: ClassVar[ByKind] = {
+        "text": {**TEXT_TUNING, "prototypes_per_class": 5, "cluster": 0.2}
+    }
 
     similarity: Literal["cosine", "paper"] = "cosine"
     prototypes_per_class: int = Field(default=10, ge=1)

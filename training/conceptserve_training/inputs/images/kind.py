@@ -23,7 +23,7 @@ from conceptserve_training.data.dataset import Dataset, Encoded, Example
 from conceptserve_training.data.disk_array import DiskArray
 from conceptserve_training.inputs.images.copies import are_blank, check_for_copies
 from conceptserve_training.inputs.images.white_level import find_white_level
-from conceptserve_training.inputs.kind import InputKind, OcclusionMaps, Patch
+from conceptserve_training.inputs.kind import InputKind, OcclusionMaps, Patch, Place
 from conceptserve_training.inputs.regions import Regions
 from conceptserve_training.recipe import SMALL_IMAGE, Recipe
 
@@ -136,7 +136,7 @@ class ImageKind(InputKind[ImageSpec]):
     def synthetic_inputs(self, count: int, random: np.random.Generator) -> np.ndarray:
         return random.integers(256, size=(count, *self.spec.shape), dtype=np.uint8)
 
-    def exemplar_fields(self, example: Example, sha256: str, patch: Patch) -> dict[str, object]:
+    def exemplar_fields(self, example: Example, sha256: str, place: Place) -> dict[str, object]:
         if sha256 not in self._exemplars:  # many concepts may show the same image
             image, _ = open_example(example, _EXEMPLAR_SIDE, self.spec.white_level)
             image.thumbnail((_EXEMPLAR_SIDE, _EXEMPLAR_SIDE), Image.Resampling.LANCZOS)
@@ -146,7 +146,8 @@ class ImageKind(InputKind[ImageSpec]):
             self.exemplar_files[name] = encode_image(image, image_format)
             self._exemplars[sha256] = name, image.size
         name, size = self._exemplars[sha256]
-        return {"image": name, "box": patch[0].box(patch[1], size) if patch else None}
+        box = place.grid.box(place.cell, size) if isinstance(place, Patch) else None
+        return {"image": name, "box": box}
 
     def regions(self, inputs: DiskArray, side: int) -> Regions:
         """A removed cell of the grid takes the data's median colour."""

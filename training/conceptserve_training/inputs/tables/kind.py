@@ -14,7 +14,7 @@ from conceptserve_training import progress
 from conceptserve_training.data.concepts import match_columns
 from conceptserve_training.data.dataset import Dataset, Example
 from conceptserve_training.data.disk_array import DiskArray
-from conceptserve_training.inputs.kind import InputKind, OcclusionMaps, Patch
+from conceptserve_training.inputs.kind import InputKind, OcclusionMaps, Place
 from conceptserve_training.inputs.regions import Regions
 from conceptserve_training.inputs.tables.columns import profile_table
 from conceptserve_training.inputs.tables.owner_settings import with_owner_settings
@@ -54,7 +54,7 @@ class TableKind(InputKind[TableSpec]):
         return with_owner_settings(profile_table(train, without, recipe), recipe)
 
     def encode(self, example: Example) -> np.ndarray:
-        assert not isinstance(example.content, Path | np.ndarray)
+        assert not isinstance(example.content, Path | np.ndarray | str)
         return self._encoder.from_row(example.content)[0]
 
     def describe(self, dataset: Dataset) -> None:
@@ -111,7 +111,7 @@ class TableKind(InputKind[TableSpec]):
         ]
         return np.stack(columns, axis=1).astype(np.float32)
 
-    def exemplar_fields(self, example: Example, sha256: str, patch: Patch) -> dict[str, object]:
+    def exemplar_fields(self, example: Example, sha256: str, place: Place) -> dict[str, object]:
         features, filled_in = self._encoder.from_row(example.cells or {})
         row = {
             name: None if index in filled_in else self._encoder.read_back(features, index)
@@ -119,7 +119,7 @@ class TableKind(InputKind[TableSpec]):
         }
         return {"row": row}
 
-    def served_spec(self, train: DiskArray) -> TableSpec:
+    def served_spec(self, train: DiskArray, replayed: Sequence[Example]) -> TableSpec:
         """Adds real values of each numeric column, which counterfactuals then choose among."""
         columns = []
         for index, column in enumerate(self.spec.columns):

@@ -2,19 +2,20 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from pydantic import Field
 from torch import Tensor
 
-from conceptserve.bundle.manifest import ConceptSpec
+from conceptserve.bundle.manifest import ConceptSpec, TextSpec
+from conceptserve_training.families.linear.recipe import LinearRecipe
+from conceptserve_training.families.linear.words import WordLinear
 from conceptserve_training.family import Evidence, Family, Stage, Task
 from conceptserve_training.fitting.selection import simplest_near_best
 from conceptserve_training.fitting.sparse_head import fit_sparse_head, refine_sparse_head
 from conceptserve_training.inputs.feed import Feed
 from conceptserve_training.networks.scaling import TableScaling
-from conceptserve_training.recipe import Recipe
 
 _PENALTIES = [0.5**power for power in range(15)]  # at 1, a standardised feature gets no weight
 _BISECTIONS = 4
@@ -22,20 +23,21 @@ _SAMPLE = 50_000  # rows on which the penalty is chosen
 _VALUES = 2**19  # in a block of rows, so that it stays in the cache
 
 
-class LinearRecipe(Recipe):
-    sparsity: float | None = Field(default=None, ge=0)
-    max_weights: int | None = Field(default=None, ge=1)
-
-
 class Linear(Family):
     name = "linear"
-    input_kinds = ("table",)
+    input_kinds = ("table", "text")
     recipe_type = LinearRecipe
     recipe: LinearRecipe
     scaling: TableScaling
 
     weights: Tensor  # classes × features
     bias: Tensor
+
+    def __new__(cls, task: Task | None = None, recipe: LinearRecipe | None = None) -> Any:
+        """Text gives the model of words instead."""
+        if task and recipe and isinstance(task.spec, TextSpec):
+            return WordLinear(task, recipe)
+        return super().__new__(cls)
 
     def __init__(self, task: Task, recipe: LinearRecipe) -> None:
         super().__init__(task, recipe)

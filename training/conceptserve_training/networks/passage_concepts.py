@@ -1,0 +1,45 @@
+"""Predicting named concepts from the phrases of a text, so that each has a passage behind it."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from conceptserve.tables.cells import canonical
+from conceptserve_training.data.concepts import Vocabulary
+from conceptserve_training.networks.concept_layer import ConceptLayer
+from conceptserve_training.networks.phrases import best_phrases, phrases
+
+# These values say that a text has nothing on the concept, so no passage can show them.
+_ABSENT = frozenset({"absent", "none", "not mentioned", "not stated", "unmentioned"})
+
+
+class PassageConceptLayer(ConceptLayer):
+    """A value's logit is that of the phrase which shows it best. An absent value's is a constant.
+
+    All the values of a concept get one passage: that of its likeliest value.
+    """
+
+    is_shown: Tensor  # concepts × values: 0 for an absent value
+
+    def __init__(self, width: int, vocabulary: Vocabulary) -> None:
+        super().__init__(width, vocabulary)
+        is_shown = torch.ones_like(self.padding)
+        for row, concept in zip(is_shown, vocabulary.concepts, strict=True):
+            for index, value in enumerate(concept.values or ["absent"]):
+                row[index] = canonical(value.replace("_", " ")) not in _ABSENT
+        self.register_buffer("is_shown", is_shown, persistent=False)
+        self._scale = math.sqrt(width)  # so that the features have about unit variance
+        # With equal scores, the first step would teach every value the first phrase of each text.
+        torch.nn.init.normal_(self.linear.weight, std=0.1 / self._scale)
+
+    def find(self, x: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
+        shape, weight = self.padding.shape, self.linear.weight * self._scale
+        best, spans = best_phrases(phrases(x) @ weight.T, x)
+        logits = best.unflatten(1, shape) * self.is_shown + self.linear.bias.view(shape)
+        logits = logits + self.padding
+        # A sum picks the likeliest value's span, which is (1, 0) if that value has none.
+        is_likeliest = self.one_hot(logits.argmax(2)) * self.is_shown
+        spans = (spans.unflatten(1, shape).float() * is_likeliest[..., None]).sum(2)
+        spans = spans + (1 - is_likeliest.sum(2, keepdim=True)) * spans.new_tensor([1, 0])
+        return logits, spans.index_select(1, self.slots // self.values).long()
