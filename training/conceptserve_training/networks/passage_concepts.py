@@ -30,12 +30,13 @@ class PassageConceptLayer(ConceptLayer):
                 row[index] = canonical(value.replace("_", " ")) not in _ABSENT
         self.register_buffer("is_shown", is_shown, persistent=False)
         self._scale = math.sqrt(width)  # so that the features have about unit variance
-        # With equal scores, the first step would teach every value the first phrase of each text.
-        torch.nn.init.normal_(self.linear.weight, std=0.1 / self._scale)
 
     def find(self, x: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
         shape, weight = self.padding.shape, self.linear.weight * self._scale
-        best, spans = best_phrases(phrases(x) @ weight.T, x)
+        best, spans = best_phrases(scores := phrases(x) @ weight.T, x)
+        if self.training:  # every phrase gets some gradient, or a wrong best one could stay best
+            soft = scores.masked_fill(x[..., -1:] == 0, -1e4).logsumexp(1)
+            best = best.detach() + soft - soft.detach()
         logits = best.unflatten(1, shape) * self.is_shown + self.linear.bias.view(shape)
         logits = logits + self.padding
         # A sum picks the likeliest value's span, which is (1, 0) if that value has none.
