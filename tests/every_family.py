@@ -11,6 +11,7 @@ from conceptserve_training.distributed import process_group
 from conceptserve_training.families import FAMILIES
 from conceptserve_training.inputs import toy_data
 from conceptserve_training.inputs.feed import Feed
+from conceptserve_training.inputs.registry import KINDS
 from conceptserve_training.loop.preparation import prepare
 from conceptserve_training.loop.trainer import fit
 
@@ -33,6 +34,9 @@ RUNS = {
     "protopnet-tuned": ("protopnet", "image", _TUNED | {"warm_epochs": 1, "joint_epochs": 1}),
     "protopnet-parts": ("protopnet", "image", _FINE | {"parts": True, "cached_views": 0}),
     "protopnet-defects": ("protopnet", "image", _FINE | {"image_size": 64, "normal": "dash"}),
+    "linear-text": ("linear", "text", {}),
+    "cbm-text": ("cbm", "text", _NAMED | {"tuned_blocks": 1}),
+    "protopnet-text": ("protopnet", "text", {"joint_epochs": 1, "tuned_blocks": 1}),
 }
 
 
@@ -40,8 +44,10 @@ def prepared(name, folder, **more):
     family, kind, settings = RUNS[name]
     (folder := folder / name).mkdir(parents=True)
     data = toy_data.write(kind, folder, with_concepts="concepts" in settings)
-    recipe = FAMILIES[family].recipe_type.from_settings(settings | more)
-    return prepare(FAMILIES[family], recipe, read_source(data))
+    recipe_type, needed = FAMILIES[family].recipe_type, KINDS[kind].toy_settings(folder).items()
+    settings = {key: value for key, value in needed if key in recipe_type.model_fields} | settings
+    recipe = recipe_type.from_settings(settings | more)
+    return prepare(FAMILIES[family], recipe, read_source(data, recipe=recipe))
 
 
 def _with_running_statistics(model):

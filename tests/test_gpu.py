@@ -13,7 +13,7 @@ from conceptserve.inputs.images import encode_image, image_from_pixels
 from conceptserve.predictor import Predictor
 from conceptserve.runtime import devices
 from conceptserve.runtime.gpu.options import GpuOptions
-from conftest import IMAGE_MODELS, TABLE_MODELS
+from conftest import IMAGE_MODELS, TABLE_MODELS, TEXT_MODELS
 from servers import eventually, metric, serving
 
 pytestmark = pytest.mark.gpu
@@ -102,6 +102,15 @@ def test_concurrent_callers_get_their_own_answers(bundle, samples):
         answers = pool.map(lambda value: client.predict(bundle.name, value, **options), samples)
         for actual, wanted in zip(answers, expected, strict=True):
             assert_same_explanation(actual, wanted, 2e-2)
+
+
+@pytest.mark.parametrize("family", TEXT_MODELS)
+def test_texts_of_any_length_match_the_cpus(text_models, family):
+    gpu, cpu = (conceptserve.load(text_models / family, device=one) for one in ("cuda", "cpu"))
+    texts = ["Our waiter was rude. " + "We sat down. " * count for count in (0, 3, 90, 1, 20)]
+    asked = {"top_k": 10**6, "label": "happy"}
+    for actual, text in zip(gpu.predict_batch(texts, **asked), texts, strict=True):
+        assert_same_explanation(actual, cpu.predict(text, **asked), 1e-3)
 
 
 def test_a_demo_model_reloads_under_load_and_keeps_its_graphs(directory, garment):

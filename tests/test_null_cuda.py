@@ -24,7 +24,7 @@ from conceptserve.server.spawning import FREE_PORTS
 from conceptserve_training import export, train
 from conceptserve_training.audit.torch_graph import TorchGraph
 from conceptserve_training.networks.timm_backbone import TimmBackbone
-from conftest import IMAGE_MODELS, TABLE_MODELS
+from conftest import IMAGE_MODELS, TABLE_MODELS, TEXT_MODELS
 from servers import eventually, metric, serve_command
 from shared_work import run_once, shared_folder
 from test_cli import run
@@ -99,6 +99,17 @@ def test_every_family_and_precision_stays_on_the_device(libraries, models, varia
             assert three["bytes_to_host"] == report["needed"] * 4 // 3, name
             assert 0 < three["launches"] < 200, name
             assert mixed["tf32_products"] == 0, name
+
+
+def test_text_models_run_on_the_device_in_float32(libraries, text_models):
+    reports = measured(libraries, "all", *(text_models / name for name in TEXT_MODELS))
+    assert len(reports) == 4
+    for name, report in reports.items():
+        three = report["three"]
+        assert (report["options"], report["left_bytes"]) == ([], 0), name
+        # A node on the CPU would add the copy of its input. The batch is padded to four.
+        assert three["bytes_to_host"] == report["needed"] * 4 // 3, name
+        assert (three["launches"] > 0, three["tf32_products"]) == (True, 0), name
 
 
 def test_a_transformers_attention_is_fused_and_the_audit_can_differentiate_it(variants):

@@ -4,8 +4,10 @@ Needs Linux, `unshare`, `ip` and pycurl. docs/speed.md has the commands and the 
 """
 
 import argparse
+import csv
 import os
 import platform
+import random
 import re
 import subprocess
 import sys
@@ -13,17 +15,21 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.speed import costs, growth, local, servers
+from benchmarks.speed import costs, growth, local, servers, texts
 from benchmarks.speed.contenders import Work, install_peers
+from conceptserve.inputs.raw import RawInput
 from conceptserve.runtime.cores import usable_cores
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     rows = ["install", "tables", "growth", "local", "images", "jpeg", "explanation", "post-hoc"]
+    rows += ["texts"]
     parser.add_argument("row", choices=rows)
     parser.add_argument("bundles", nargs="*", type=Path, help="images takes float32, then int8")
-    parser.add_argument("--data", type=Path, help="a CSV file of numbers, or a folder of JPEGs")
+    parser.add_argument(
+        "--data", type=Path, help="a CSV file, or a folder of JPEGs"
+    )
     parser.add_argument("--peers", type=Path, default=Path(".venv/peers"))
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--seconds", type=float, default=2)
@@ -48,6 +54,11 @@ def main() -> None:
         work = _table_work(given.bundles[0], given.data)
         local.in_process(given.bundles[0], work.inputs, given.rounds)
         local.command(given.bundles[0], given.data, given.rounds)
+        return
+    if given.row == "texts":
+        with given.data.open(newline="", encoding="utf-8") as file:
+            found = [RawInput("text", row[0]) for row in csv.reader(file)][1:]
+        texts.served(Work(given.bundles[0], random.Random(0).sample(found, 256)), *pace)
         return
     photos = sorted(given.data.rglob("*.jpg"))
     files = [photo.read_bytes() for photo in photos[:: max(len(photos) // 32, 1)]]

@@ -77,7 +77,7 @@ class Work:
             return
         assert got.label == expected.label
         terms = [[term.concept_id for term in one.explanation.terms] for one in (got, expected)]
-        assert len(terms[0]) == 5
+        assert len(terms[0]) == len(terms[1]) > 0
         assert set(terms[0]) == set(terms[1])
         assert abs(got.explanation.logit - expected.explanation.logit) < 1e-3
 

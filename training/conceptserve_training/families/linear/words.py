@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from scipy import sparse
 from torch import Tensor
 
@@ -58,7 +57,8 @@ class WordLinear(Family):
 
     def evidence(self, x: Tensor) -> Evidence:
         words, count = x.flatten(1).long(), len(self.keys)
-        pairs = F.pad(words, (1, 0))[:, :-1] * self._base + words
+        before = torch.cat([0 * words[:, :1], words], 1)[:, :-1]  # CUDA can't pad whole numbers
+        pairs = before * self._base + words
         slots = self._slots(torch.cat([words, pairs], 1))
         # A maximum over these finds the first place where each key ends. Zero means nowhere.
         end = 2**20
