@@ -13,6 +13,7 @@ TABLE_SUFFIXES = frozenset(
     {".csv", ".tsv", ".tab", ".txt", ".dat", ".data", ".train", ".test"}
     | {".xlsx", ".xlsm", ".xls", ".parquet", ".pq"}
 )
+JSON_LINES_SUFFIXES = frozenset({".jsonl", ".ndjson"})
 _IGNORED = (".", "__macosx", "thumbs.db", "desktop.ini", "~$", "@eadir")
 
 

@@ -1,1 +1,1 @@
-"""Reading table files: delimited text, Excel and Parquet."""
+"""Reading table files: delimited text, Excel, Parquet and JSON lines."""

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from conceptserve.errors import InvalidInputError
-from conceptserve.tables.records import Decimal, Record
+from conceptserve.tables.cells import canonical
+from conceptserve.tables.records import Decimal, Record, trimmed
 
 # A tie goes to the earlier one, since a file with semicolons may have a decimal comma in every
 # line.
@@ -39,10 +40,12 @@ class DelimitedFile:
     unit = "line"
     states_names = False
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._encoding = path, _find_encoding(path)
+    def __init__(self, path: Path, text: str | None = None) -> None:
+        """`text` names a column of texts, whose punctuation says nothing about the layout."""
+        self._path, self._encoding, self._has_texts = path, _find_encoding(path), bool(text)
         sample = list(islice(self._lines(), _SAMPLE))
         widths = {mark: _usual_width(sample, mark) for mark in _DELIMITERS}
+        widths |= _header_widths(sample, text) if text else {}
         self._delimiter = max(_DELIMITERS, key=lambda mark: widths[mark].records)
         if not widths[self._delimiter].records:
             self._delimiter = ","
@@ -60,7 +63,7 @@ class DelimitedFile:
             for lines, cells in parsed:
                 if len(lines) > 1 and (cells is None or self._has_stray_quote(lines, cells)):
                     break
-                if record := _record(number, lines, cells):
+                if record := self._record(number, lines, cells):
                     yield record
                 number += len(lines)
             else:
@@ -75,8 +78,21 @@ class DelimitedFile:
             taken, cells = next(self._parsed([line, "\n"]))
             if len(taken) > 1:
                 yield Record(number, [], _unclosed_quote("past the end of the line"))
-            elif record := _record(number, taken, cells):
+            elif record := self._record(number, taken, cells):
                 yield record
+
+    def _record(self, number: int, lines: list[str], cells: list[str] | None) -> Record | None:
+        """None if all its cells are empty."""
+        if "\0" in (whole := "".join(lines)):
+            return Record(number, [], "got a NUL character; expected text. Remove it")
+        if cells is None:
+            most = csv.field_size_limit()
+            return Record(number, [], f"got a cell of over {most:,} characters; shorten it")
+        own = list(map(str.strip, cells))
+        if self._has_texts:
+            written = _as_written(whole, self._delimiter)
+            own = list(map(trimmed, written if len(written) == len(cells) else cells, own))
+        return Record(number, own) if any(own) else None
 
     def _parsed(self, source: Iterable[str]) -> Iterator[tuple[list[str], list[str] | None]]:
         """Each record's lines and its cells, or None if a cell is too long for the csv module."""
@@ -106,6 +122,8 @@ class DelimitedFile:
             return True
         if self._are_whole_rows(lines, cells):
             return True
+        if self._has_texts and len(cells) == self._width:
+            return False  # a text may well start and end with a line break
         # Two cells that each hold only a quotation mark (a ditto mark) parse as one quoted cell.
         ends = (self._delimiter, "\n", "\r")
         return any(c.startswith(ends) and c.endswith(ends) and self._delimiter in c for c in cells)
@@ -130,14 +148,11 @@ class DelimitedFile:
             ) from error
 
 
-def _record(number: int, lines: list[str], cells: list[str] | None) -> Record | None:
-    """None if all its cells are empty."""
-    if "\0" in "".join(lines):
-        return Record(number, [], "got a NUL character; expected text. Remove it")
-    if cells is None:
-        most = csv.field_size_limit()
-        return Record(number, [], f"got a cell of over {most:,} characters; shorten it")
-    return Record(number, cells) if any(cells := list(map(str.strip, cells))) else None
+def _as_written(record: str, delimiter: str) -> list[str]:
+    """The csv module drops the spaces before a cell, and the marks of a quotation that opens it."""
+    cell = rf'(?: *"((?:[^"]++|"")*+)" *|([^{delimiter}]*)){delimiter}'
+    found = re.findall(cell, record.rstrip("\r\n") + delimiter)
+    return [plain or enclosed.replace('""', '"') for enclosed, plain in found]
 
 
 def _unclosed_quote(reach: str) -> str:
@@ -162,6 +177,19 @@ def _usual_width(sample: list[str], delimiter: str) -> _Width:
             are_rows = len(own) > 2 and set(own) == {first}
             widths.update(n for n in (own if are_rows else [len(cells)]) if n > 1)
     return _Width(*widths.most_common(1)[0]) if widths else _Width()
+
+
+def _header_widths(sample: list[str], name: str) -> dict[str, _Width]:
+    """Only a delimiter that gives a header with this name counts. Empty if none does."""
+    for line in (line for line in sample if len(line) < csv.field_size_limit()):
+        widths = {}
+        for mark in _DELIMITERS:
+            cells = next(csv.reader([line], delimiter=mark, skipinitialspace=True), [])
+            has_name = canonical(name) in map(canonical, cells)
+            widths[mark] = _Width(len(cells), len(cells) - 1) if has_name else _Width(0)
+        if any(width.cells for width in widths.values()):
+            return widths
+    return {}
 
 
 def _find_encoding(path: Path) -> str:

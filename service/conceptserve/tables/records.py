@@ -18,6 +18,22 @@ class Exact(str):
     __slots__ = ()
 
 
+class Trimmed(str):
+    """A cell that differs from what was `written`, which a column of texts takes instead."""
+
+    __slots__ = ("written",)
+    written: str
+
+
+def trimmed(written: str, cell: str | None = None) -> str:
+    """By default, the `cell` is what was written without the spaces around it."""
+    if (cell := written.strip() if cell is None else cell) == written:
+        return written
+    own = Trimmed(cell)
+    own.written = written
+    return own
+
+
 class RecordFile(Protocol):
     unit: str  # what a record's number counts: "line" or "row"
     notes: list[str]  # what the reader assumed, for the user

@@ -11,17 +11,19 @@ from pydantic import Field
 
 from conceptserve.bundle.manifest import TableSpec
 from conceptserve.errors import InvalidInputError, listed
+from conceptserve.files import JSON_LINES_SUFFIXES
 from conceptserve.tables import headers
 from conceptserve.tables.amounts import parse_amount
 from conceptserve.tables.cells import canonical, matches
 from conceptserve.tables.delimited import DelimitedFile
+from conceptserve.tables.json_lines import JsonLinesFile
 from conceptserve.tables.notations import (
     ColumnNotation,
     Notation,
     choose_notations,
     normalise_number,
 )
-from conceptserve.tables.records import Decimal, Record, RecordFile
+from conceptserve.tables.records import Decimal, Record, RecordFile, Trimmed
 from conceptserve.tables.typed_files import NoSuchSheetError, ParquetFile, Workbook
 
 _SAMPLE = 100  # records in which to find the header
@@ -47,6 +49,8 @@ class Table:
 
     With a model's `spec`, the header is the record that has its columns, and only its numeric
     columns are rewritten. A column with no name, such as a data frame's index, is left out.
+
+    The cells of the column that `text` names are given exactly as they were written.
     """
 
     def __init__(
@@ -58,13 +62,17 @@ class Table:
         is_numeric: Mapping[str, bool] | None = None,  # by name or pattern, where the user said
         missing: Sequence[str] = (),  # further cells that a column of numbers may hold
         records: RecordFile | None = None,  # to read in place of the file, which `path` then names
+        text: str | None = None,
     ) -> None:
-        self.path, self._file = path, records or _open(path, hints.sheet)
+        self.path, self._file = path, records or _open(path, hints.sheet, text)
         self._is_a_file, self._is_numeric = records is None, is_numeric or {}
         self._missing = set(map(canonical, missing))
         self.decimal = hints.decimal  # of its amounts, such as 1.200 €; None if nothing shows it
         self.notes = list(self._file.notes)
-        self._names, self._start = self._find_names(hints, spec)
+        self._names, self._start = self._find_names(hints, spec, text)
+        places = {canonical(name): index for index, name in enumerate(self._names)}
+        self._text = places.get(canonical(text)) if text else None
+        self.text_column = None if self._text is None else self._names[self._text]  # its spelling
         self.columns = [name for name in self._names if name]
         self._totals: int | None = None  # the line of a final row of totals
         self._notations = self._scan_columns(hints, spec)
@@ -94,6 +102,8 @@ class Table:
                 cells[index] = normalise_number(cells[index], notation)
             except InvalidInputError as error:
                 raise InvalidInputError(f"{self._names[index]!r} {error}") from None
+        if self._text is not None and isinstance(cell := cells[self._text], Trimmed):
+            cells[self._text] = cell.written
         row = dict(zip(self._names, cells, strict=False))
         row.pop("", None)
         return row
@@ -113,7 +123,9 @@ class Table:
             elif cells[:width] != names or not self._is_a_file:  # joined files repeat their header
                 yield record
 
-    def _find_names(self, hints: Hints, spec: TableSpec | None) -> tuple[list[str], int]:
+    def _find_names(
+        self, hints: Hints, spec: TableSpec | None, text: str | None
+    ) -> tuple[list[str], int]:
         """The column names, and the number of records before the first data row."""
         sample = list(islice(self._file.records(), _SAMPLE))
         if not sample:
@@ -127,6 +139,7 @@ class Table:
             titles = start = headers.find_first_row(sample, names)
         else:
             expected = [column.name for column in spec.columns] if spec else []
+            expected += [text] if text else []
             titles = headers.find_header(sample, expected)
             header, start = sample[titles], titles + 1
             names = [" ".join(cell.split()) for cell in header.cells]
@@ -157,6 +170,9 @@ class Table:
         amount_marks: set[Decimal] = set()
         records = (record for record in self._records() if not record.problem)
         while chunk := list(islice(records, _CHUNK)):
+            if self._text is not None:  # a text is never a number, or a word for a total
+                for record in chunk:
+                    record.cells[self._text] = ""
             if not recent:
                 amount_marks = _marks_of_amounts(chunk)
             recent = [*recent[-_SAMPLE:], *chunk]
@@ -183,7 +199,7 @@ class Table:
             is_numeric = column.is_numeric if wanted is None else canonical(name) in wanted
             for pattern, is_said_to_be in self._is_numeric.items():
                 is_numeric = is_said_to_be if matches(name, pattern) else is_numeric
-            if name and is_numeric and column.needs_rewriting(notation):
+            if name and index != self._text and is_numeric and column.needs_rewriting(notation):
                 notations[index] = notation
         if commas := [self._names[i] for i, one in notations.items() if one.decimal == "comma"]:
             self.notes.append(f"decimal commas in {listed(commas)}")
@@ -221,8 +237,8 @@ def _total_is_a_category(record: Record, spec: TableSpec | None) -> bool:
     return any(cell.lower() in _TOTALS and cell.lower() in known for cell in record.cells)
 
 
-def _open(path: Path, sheet: str | None) -> RecordFile:
-    """Chooses the reader by the file's first bytes, not by its suffix."""
+def _open(path: Path, sheet: str | None, text: str | None) -> RecordFile:
+    """Chooses the reader by the file's first bytes, and only for JSON lines by its suffix."""
     try:
         with path.open("rb") as file:
             start = file.read(4)
@@ -236,4 +252,7 @@ def _open(path: Path, sheet: str | None) -> RecordFile:
         return Workbook(path, sheet)
     if sheet is not None:
         raise NoSuchSheetError(f"{path} is not a workbook, so it has no sheets; leave out --sheet")
-    return ParquetFile(path) if start == b"PAR1" else DelimitedFile(path)
+    if start == b"PAR1":
+        return ParquetFile(path)
+    is_json = path.suffix.lower() in JSON_LINES_SUFFIXES
+    return JsonLinesFile(path) if is_json else DelimitedFile(path, text)

@@ -9,7 +9,7 @@ from typing import Any
 
 from conceptserve.errors import ConceptServeError, InvalidInputError, listed, quoted
 from conceptserve.tables.cells import canonical
-from conceptserve.tables.records import Decimal, Exact, Record
+from conceptserve.tables.records import Decimal, Exact, Record, trimmed
 
 
 class NoSuchSheetError(InvalidInputError):
@@ -63,9 +63,16 @@ def _sheet_records(sheet: Any) -> Iterator[Record]:
     sheet.reset_dimensions()  # some programs state a wrong size
     width = 0
     for number, values in enumerate(sheet.iter_rows(values_only=True), start=1):
-        if any(cells := [cell_text(value) for value in values]):
+        if any(cells := [_sheet_cell(value) for value in values]):
             width = max(width, len(cells))  # empty cells at a row's end aren't stored
             yield Record(number, cells + [""] * (width - len(cells)))
+
+
+def _sheet_cell(value: object) -> str:
+    """Excel stores a carriage return as an escape. A category may have been trained with it."""
+    if isinstance(value, str):
+        return trimmed(value.replace("_x000D_", "\r"), value.strip())
+    return cell_text(value)
 
 
 class ParquetFile:
@@ -112,7 +119,7 @@ def cell_text(value: object) -> str:
         return str(value).removesuffix(" 00:00:00")
     if isinstance(value, bytes):
         value = value.decode(errors="backslashreplace")
-    return "" if value is None else str(value).strip()
+    return "" if value is None else trimmed(str(value))
 
 
 @contextmanager

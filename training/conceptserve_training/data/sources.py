@@ -5,7 +5,7 @@ from pathlib import Path
 
 from conceptserve.bundle.manifest import InputSpec
 from conceptserve.errors import InvalidInputError, listed
-from conceptserve.files import TABLE_SUFFIXES, is_image, visible
+from conceptserve.files import JSON_LINES_SUFFIXES, TABLE_SUFFIXES, is_image, visible
 from conceptserve.tables.table import NO_HINTS, Hints
 from conceptserve.tables.typed_files import NoSuchSheetError
 from conceptserve_training import progress
@@ -14,10 +14,14 @@ from conceptserve_training.data.layouts.folders import read_folders
 from conceptserve_training.data.layouts.frame import DataFrame, read_frame
 from conceptserve_training.data.layouts.idx import read_idx
 from conceptserve_training.data.layouts.table import TableReader
+from conceptserve_training.data.layouts.text_files import read_text_folders
 from conceptserve_training.recipe import Recipe
 
-_LAYOUTS = "a table, a table of image paths, class folders of images, or a folder of IDX files"
-_ARCHIVES = frozenset({".zip", ".tar", ".gz", ".tgz", ".7z", ".json", ".jsonl"})
+_LAYOUTS = (
+    "a table, a table of image paths, class folders of images or .txt files, or a folder of IDX "
+    "files"
+)
+_ARCHIVES = frozenset({".zip", ".tar", ".gz", ".tgz", ".7z", ".json"})
 
 
 def read_source(
@@ -38,22 +42,39 @@ def read_source(
         return tables.read(path, label_column)
 
     # A table of labels takes priority, since the folders beside it may not be classes.
-    suffixes = TABLE_SUFFIXES - {".txt"}
-    files = [file for file in visible(path) if file.suffix.lower() in suffixes and file.is_file()]
+    files = _files_in(path, TABLE_SUFFIXES - {".txt"})
+    if named := _read_named_files(files, label_column, tables):
+        return named
+    source = Source("image", examples) if (examples := read_idx(path)) else read_folders(path)
+    if not source.examples:
+        # JSON lines and .txt files come last, since they often lie beside other data as notes.
+        if len(files) != 1:
+            files += (lines := _files_in(path, JSON_LINES_SUFFIXES))
+            if named := _read_named_files(lines, label_column, tables):
+                return named
+        if len(files) == 1:
+            return tables.read(files[0], label_column)
+        source = read_text_folders(path)
+    if not source.examples:
+        hint = f"; name one of {listed(file.name for file in files)}" if files else ""
+        raise InvalidInputError(f"found no labelled data in {path}; expected {_LAYOUTS}{hint}")
+    if hints.sheet is not None:
+        raise NoSuchSheetError(f"{path} holds {source.kind}s, and no workbook; leave out --sheet")
+    return source
+
+
+def _files_in(folder: Path, suffixes: frozenset[str]) -> list[Path]:
+    return [file for file in visible(folder) if file.suffix.lower() in suffixes and file.is_file()]
+
+
+def _read_named_files(
+    files: list[Path], label_column: str | None, tables: TableReader
+) -> Source | None:
+    """A file that is named "labels", or files that are named after splits."""
     if listing := [file for file in files if file.stem.lower() == "labels"]:
         return tables.read(listing[0], label_column)
     splits = {file: split for file in files if (split := _split_of(file, files))}
-    if "train" in splits.values():
-        return _read_split_files(splits, label_column, tables)
-    source = Source("image", examples) if (examples := read_idx(path)) else read_folders(path)
-    if source.examples:
-        if hints.sheet is not None:
-            raise NoSuchSheetError(f"{path} holds images, and no workbook; leave out --sheet")
-        return source
-    if len(files) == 1:
-        return tables.read(files[0], label_column)
-    hint = f"; name one of {listed(file.name for file in files)}" if files else ""
-    raise InvalidInputError(f"found no labelled data in {path}; expected {_LAYOUTS}{hint}")
+    return _read_split_files(splits, label_column, tables) if "train" in splits.values() else None
 
 
 def _split_of(file: Path, files: list[Path]) -> Split | None:

@@ -11,20 +11,13 @@ from conceptserve_training.data.dataset import Example, Source, Split, split_nam
 
 
 def read_folders(root: Path) -> Source:
-    folders = _subfolders(root)
-    # A class may be called "train" too, but a split has folders inside it.
-    parents: dict[Path, Split | None] = {
-        folder: split
-        for folder in folders
-        if (split := split_named(folder.name)) and _subfolders(folder)
-    }
+    folders, parents = subfolders(root), split_folders(root)
     examples: list[Example] = []
     empty, nested, skipped = [], [], Counter[str]()
     converted: list[Path] = []
     for parent, split in (parents or {root: None}).items():
-        for folder in _subfolders(parent):
-            name = folder.name.encode(errors="surrogateescape").decode(errors="backslashreplace")
-            label, before = unicodedata.normalize("NFC", name.strip()), len(examples)  # for macOS
+        for folder in subfolders(parent):
+            label, before = class_name(folder), len(examples)
             files = list(files_under(folder))
             converted += (originals := _converted_dicom(files))
             for file in (file for file in files if file not in originals):
@@ -34,9 +27,11 @@ def read_folders(root: Path) -> Source:
                     skipped[file.suffix.lower() or file.name] += 1
             if len(examples) == before:
                 empty.append(str(folder.relative_to(root)))
-            if len(inner := [one for one in _subfolders(folder) if _has_images(one)]) > 1:
+            if len(inner := [one for one in subfolders(folder) if _has_images(one)]) > 1:
                 nested += [str(one.relative_to(root)) for one in inner]
 
+    if not examples and ".txt" in skipped:  # they will be read as texts
+        return Source("image", [])
     others = [folder for folder in folders if parents and folder not in parents]
     if unnamed := [folder.name for folder in others if not split_named(folder.name)]:
         progress.say(f"Ignoring {listed(unnamed)}: not named after train, val or test.")
@@ -57,6 +52,17 @@ def read_folders(root: Path) -> Source:
     if examples and skipped:
         progress.say(f"Ignoring {skipped.total()} files of unsupported types: {listed(skipped)}.")
     return Source("image", examples, objection=_objection(root, list(parents), others, examples))
+
+
+def split_folders(root: Path) -> dict[Path, Split | None]:
+    """A class may be called "train" too, but a split has folders inside it."""
+    named = {folder: split_named(folder.name) for folder in subfolders(root)}
+    return {folder: split for folder, split in named.items() if split and subfolders(folder)}
+
+
+def class_name(folder: Path) -> str:
+    name = folder.name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+    return unicodedata.normalize("NFC", name.strip())  # macOS stores accents apart
 
 
 def _objection(root: Path, parents: list[Path], others: list[Path], examples: list[Example]) -> str:
@@ -92,5 +98,5 @@ def _has_images(folder: Path, at_any_depth: bool = True) -> bool:
     return any(map(is_image, files))
 
 
-def _subfolders(folder: Path) -> list[Path]:
+def subfolders(folder: Path) -> list[Path]:
     return [path for path in visible(folder) if path.is_dir()]

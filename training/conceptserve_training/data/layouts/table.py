@@ -1,4 +1,4 @@
-"""A table of rows, or of image paths."""
+"""A table of rows, of texts, or of image paths."""
 
 import os
 import re
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from conceptserve.bundle.manifest import InputSpec, TableSpec
+from conceptserve.bundle.manifest import InputSpec, TableSpec, TextSpec
 from conceptserve.errors import InvalidInputError, listed, quoted
 from conceptserve.files import DICOM_SUFFIXES, IMAGE_SUFFIXES, is_dicom
 from conceptserve.tables.cells import NO_OR_YES, canonical, matches
@@ -22,6 +22,7 @@ from conceptserve_training.recipe import Recipe
 
 LABEL_COLUMNS = ("label", "class", "target")
 
+_TEXT_COLUMN = "text"  # for a model that was trained on files, and so names none
 _BLOCK = 4096  # rows
 _WHOLE = re.compile(r"(-?\d+)\.0+")  # a data frame may save 1 as 1.0
 
@@ -44,9 +45,23 @@ class TableReader(NamedTuple):
         is_numeric = {pattern: kind == "number" for pattern, kind in recipe.types.items()}
         is_numeric |= {recipe.group: False} if recipe.group else {}
         missing = recipe.missing or ()
+        text = recipe.text
+        if isinstance(self.spec, TextSpec):
+            text = text or self.spec.column or _TEXT_COLUMN
         table = Table(
-            path, self.hints, spec, is_numeric=is_numeric, missing=missing, records=records
+            path,
+            self.hints,
+            spec,
+            is_numeric=is_numeric,
+            missing=missing,
+            records=records,
+            text=text,
         )
+        if text and not table.text_column:
+            raise InvalidInputError(
+                f"{path} has no text column {quoted(text)}; expected one of "
+                f"{listed(table.columns, text)}. Name the right one with --text"
+            )
         return _read_table(table, label_column, split, recipe, spec)
 
 
@@ -64,16 +79,21 @@ def _read_table(
         progress.say(f"Reading {path.name}: {'; '.join(table.notes)}.")
     # A column that a setting names is an ordinary one, whatever it is called or holds.
     unused = set(map(canonical, [*recipe.without, *recipe.roles.values()]))
-    named = unused | set(map(canonical, recipe.types))
+    if (text_column := table.text_column) and canonical(text_column) in {
+        *unused,
+        canonical(label_column or ""),
+    }:
+        raise InvalidInputError(
+            f"text: got {text_column!r}, which another option names too; expected a column that is "
+            "only the input"
+        )
+    named = unused | set(map(canonical, [*recipe.types, text_column or ""]))
     free = [name for name in table.columns if canonical(name) not in named]
     split_column = next((name for name in free if canonical(name) == "split"), None)
-    names = [name for name in table.columns if name != split_column]
+    names = [name for name in table.columns if name not in (split_column, text_column)]
     present = set(map(canonical, names))
     has_inputs = spec is not None and all(canonical(c.name) in present for c in spec.columns)
     free = [name for name in free if not any(matches(name, one) for one in recipe.without)]
-    text_column = recipe.text and next(n for n in names if canonical(n) == canonical(recipe.text))
-    if text_column:
-        names.remove(text_column)
     path_column = None if has_inputs or text_column else _path_column(path.parent, block, free)
     if path_column:
         progress.say(
@@ -98,17 +118,11 @@ def _read_table(
                     f"--without {split_column!r}"
                 )
             cells = _Cells(positions, texts, index)
-            content = _file_at(path.parent, row[path_column]) if path_column else cells
-            examples.append(
-                Example(
-                    row[text_column] if text_column else content,
-                    label,
-                    split,
-                    origin,
-                    cells,
-                    table.decimal,
-                )
+            content: Mapping[str, str] | Path | str = (
+                str(row[text_column]) if text_column else cells
             )
+            content = _file_at(path.parent, row[path_column]) if path_column else content
+            examples.append(Example(content, label, split, origin, cells, table.decimal))
         block = list(islice(rows, _BLOCK))
     kind = "text" if text_column else "image" if path_column else "table"
     return Source(kind, examples, ",".join(labels), tuple(labels) if labels[1:] else ())
