@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
 from conceptserve.explain.options import CheckedOptions, Options
-from conceptserve.inputs.raw import Input, in_batches, pandas_index, raw_input
+from conceptserve.inputs.raw import Input, RawInput, in_batches, pandas_index, raw_input
 from conceptserve.protocol import requests
 from conceptserve.protocol.descriptions import describe_concept, describe_model
 from conceptserve.protocol.reading import read_concept, read_model
@@ -27,15 +27,23 @@ def load(bundle: str | os.PathLike[str], *, device: DeviceChoice = "auto") -> "L
     return LocalModel(on_device(device, opened, lambda chosen: Predictor(opened, chosen)))
 
 
+def text_column_of(predictor: "Predictor") -> str | None:
+    """As `raw_input` takes it."""
+    text = predictor.kind.description().get("text")
+    return str(text["column"]) if text else None
+
+
 class LocalModel:
     """What `load` returns: `Client`'s methods for one model. Any number of threads may share it."""
 
     def __init__(self, predictor: "Predictor") -> None:
-        self._predictor = predictor
+        self._predictor, self._text_column = predictor, text_column_of(predictor)
 
-    def predict(self, input: Input, **options: Unpack[Options]) -> Prediction:
+    def predict(self, input: Input | RawInput, **options: Unpack[Options]) -> Prediction:
         checked = self._checked(options)
-        result = self._predictor.predict_inputs([raw_input(input)], checked, None)
+        result = self._predictor.predict_inputs(
+            [raw_input(input, self._text_column)], checked, None
+        )
         outcome: Outcome = result.predictions()[0]
         if isinstance(outcome, Exception):
             raise outcome
@@ -44,7 +52,7 @@ class LocalModel:
     def predict_batch(self, inputs: Iterable[Input], **options: Unpack[Options]) -> Predictions:
         predictor, checked = self._predictor, self._checked(options)
         outcomes: list[Outcome] = []
-        for batch in in_batches(inputs, predictor.max_batch):
+        for batch in in_batches(inputs, predictor.max_batch, self._text_column):
             outcomes += predictor.predict_inputs(batch, checked, len(outcomes)).predictions()
         return Predictions(outcomes, pandas_index(inputs))
 

@@ -1,8 +1,9 @@
 """What the clients and `load` return: immutable records with the wire messages' fields."""
 
 import math
+import os
 from collections.abc import Iterable
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, fields
 from types import NoneType
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,10 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from pandas import DataFrame
 
+    from conceptserve.display.markup import Highlighted
     from conceptserve.inputs.raw import Input
+
+_MOST_CONCEPTS_IN_REPR = 500
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -199,6 +203,13 @@ class Prediction(View):
 
         return plot(self, ax, image)
 
+    def highlight(self, text: str | os.PathLike[str]) -> "Highlighted":
+        """For a notebook: the prediction and its `text`, with each term's passage marked."""
+        from conceptserve.display.markup import Highlighted
+        from conceptserve.inputs.raw import raw_input
+
+        return Highlighted(self, raw_input(text, text_column="").value)
+
     def _repr_html_(self) -> str:
         from conceptserve.display.markup import prediction_html
 
@@ -366,6 +377,17 @@ class ModelInfo:
         from conceptserve.display.overview import plot_model
 
         return plot_model(self, ax)
+
+    def __repr__(self) -> str:
+        """A model of words has thousands of concepts, which a notebook would save with its HTML."""
+        shown = {one.name: getattr(self, one.name) for one in fields(self)}
+        parts = [
+            f"{name}=<{len(value):,} concepts>"
+            if name == "concepts" and len(value) > _MOST_CONCEPTS_IN_REPR
+            else f"{name}={value!r}"
+            for name, value in shown.items()
+        ]
+        return f"ModelInfo({', '.join(parts)})"
 
     def _repr_html_(self) -> str:
         from conceptserve.display.markup import model_html

@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from conceptserve.cli import remote
+from conceptserve.cli.text_options import TextColumn
 from conceptserve.cli.training import AsJson, Device
 from conceptserve.client.clients import DEFAULT_ADDRESS, Client
 from conceptserve.errors import InvalidInputError, quoted
@@ -28,7 +29,9 @@ def bench(
     model: Annotated[str, typer.Argument(help="A bundle's path, or a served model's name.")],
     inputs: Annotated[
         list[str] | None,
-        typer.Argument(help="Images, tables or folders; by default the model's own exemplars."),
+        typer.Argument(
+            help="Images, tables, texts or folders; by default the model's own exemplars."
+        ),
     ] = None,
     concurrency: Annotated[
         str, typer.Option(metavar="A,B", help="The numbers of callers to try.")
@@ -41,6 +44,7 @@ def bench(
     max_batch: Annotated[
         int | None, typer.Option(min=1, help="Batch limit, as for `serve`.")
     ] = None,
+    text: TextColumn = None,
     device: Device = "auto",
     as_json: AsJson = False,
 ) -> None:
@@ -80,7 +84,7 @@ def bench(
         server = server or DEFAULT_ADDRESS
         with Client(server, token=token, tls=tls) as client:
             info = client.get_model(model)
-            samples = _read(inputs, info) if inputs else _exemplars(client, info)
+            samples = _read(inputs, info, text) if inputs else _exemplars(client, info)
         if not samples and bundle:
             samples = list(map(input_message, stored_examples(bundle)))
         if not samples:
@@ -112,12 +116,12 @@ def bench(
         raise typer.Exit(1)
 
 
-def _read(arguments: list[str], info: ModelInfo) -> list[pb.Input]:
-    from conceptserve.cli.input_files import InputReader
+def _read(arguments: list[str], info: ModelInfo, text_column: str | None) -> list[pb.Input]:
+    from conceptserve.cli.input_texts import reader_for
 
-    reader, messages = InputReader(columns=info.columns), []
+    reader, messages = reader_for(info, text_column), []
     items = (item for argument in arguments for item in reader.read(argument))
-    for source, value, _ in islice(items, _MAX_INPUTS):
+    for source, value, *_ in islice(items, _MAX_INPUTS):
         if isinstance(value, Exception):
             raise InvalidInputError(f"{source}: {value}")
         messages.append(input_message(value))
@@ -126,5 +130,8 @@ def _read(arguments: list[str], info: ModelInfo) -> list[pb.Input]:
 
 def _exemplars(client: Client, info: ModelInfo) -> list[pb.Input]:
     concepts = (client.get_concept(info.name, concept.id) for concept in info.concepts[:32])
-    found = (one.image or one.row for concept in concepts for one in concept.exemplars[:1])
-    return [input_message(value) for value in found if value]
+    found = (
+        one.image or one.row or one.text for concept in concepts for one in concept.exemplars[:1]
+    )
+    column = info.text.column if info.text else None
+    return [input_message(value, column) for value in found if value]

@@ -9,23 +9,35 @@ import typer
 
 from conceptserve.bundle.manifest import ColumnSpec, TableSpec
 from conceptserve.errors import InvalidInputError, listed, quoted
-from conceptserve.files import IMAGE_SUFFIXES, TABLE_SUFFIXES, files_under, is_dicom, is_image
+from conceptserve.files import (
+    IMAGE_SUFFIXES,
+    JSON_LINES_SUFFIXES,
+    TABLE_SUFFIXES,
+    files_under,
+    is_dicom,
+    is_image,
+)
+from conceptserve.inputs.raw import RawInput
 from conceptserve.results import Column
 from conceptserve.tables import table as tables
 from conceptserve.tables.cells import canonical
 
-_JSON_LINES = (".jsonl", ".ndjson")
-_ROW_SUFFIXES = TABLE_SUFFIXES | {".json", *_JSON_LINES}
+ROW_SUFFIXES = TABLE_SUFFIXES | {".json", *JSON_LINES_SUFFIXES}
 
 
 class Item(NamedTuple):
     source: str  # the file and line, for messages
-    value: Path | Mapping[str, object] | InvalidInputError
+    value: Path | Mapping[str, object] | RawInput | InvalidInputError
     is_text: bool = False  # a row whose names and cells are all text, and so needs no converting
+    row: Mapping[str, object] | None = None  # that a text was taken from
+
+    @property
+    def text(self) -> str | None:
+        return self.value.value if isinstance(self.value, RawInput) else None
 
 
 def holds_rows(argument: str) -> bool:
-    return argument.lstrip().startswith("{") or Path(argument).suffix.lower() in _ROW_SUFFIXES
+    return argument.lstrip().startswith("{") or Path(argument).suffix.lower() in ROW_SUFFIXES
 
 
 class InputReader:
@@ -42,9 +54,10 @@ class InputReader:
         specs = tuple(ColumnSpec(name=c.name, categories=c.categories) for c in columns or ())
         self._spec = TableSpec(columns=specs) if specs else None
         self._needed = [*(column.name for column in specs), *also]
-        self._suffixes = _ROW_SUFFIXES - {".txt"} if columns else IMAGE_SUFFIXES
+        self._suffixes = ROW_SUFFIXES - {".txt"} if columns else IMAGE_SUFFIXES
+        self._holds = "tables" if specs else "images"
         if columns is None:
-            self._suffixes = _ROW_SUFFIXES | IMAGE_SUFFIXES
+            self._suffixes = ROW_SUFFIXES | IMAGE_SUFFIXES
 
     def read(self, argument: str) -> Iterator[Item]:
         try:
@@ -69,7 +82,7 @@ class InputReader:
             parsed = _parse_json(path.read_bytes())
             for number, row in enumerate(parsed if isinstance(parsed, list) else [parsed], 1):
                 yield Item(f"{path}, row {number}", _as_row(row))
-        elif path.suffix.lower() in _JSON_LINES:
+        elif path.suffix.lower() in JSON_LINES_SUFFIXES:
             with path.open("rb") as lines:
                 for number, line in enumerate(lines, start=1):
                     if line.strip():
@@ -82,15 +95,20 @@ class InputReader:
     def _folder(self, folder: Path) -> Iterator[Item]:
         found = False
         for file in files_under(folder):
-            is_input = file.suffix.lower() in self._suffixes or (not self._spec and is_dicom(file))
-            if is_input and file.resolve() != self._without:
+            if self._is_input(file) and file.resolve() != self._without:
                 found = True
                 yield from self.read(str(file))
         if not found:
-            raise InvalidInputError(f"the folder holds no {'tables' if self._spec else 'images'}")
+            raise InvalidInputError(f"the folder holds no {self._holds}")
+
+    def _is_input(self, file: Path) -> bool:
+        return file.suffix.lower() in self._suffixes or (not self._spec and is_dicom(file))
+
+    def _open_table(self, path: Path) -> tables.Table:
+        return tables.Table(path, self._hints, self._spec)
 
     def _table(self, path: Path) -> Iterator[Item]:
-        table = tables.Table(path, self._hints, self._spec)
+        table = self._open_table(path)
         if table.notes:
             typer.echo(f"Reading {path}: {'; '.join(table.notes)}.", err=True)
         present = set(map(canonical, table.columns))

@@ -25,6 +25,7 @@ class ParquetScores:
                 "`pip install '.[tables]'`"
             ) from error
         types = {name: "float64" for name in own if _NUMBERS.fullmatch(name)}
+        types |= {name: "int64" for name in own if name.startswith("span_")}
         types |= dict.fromkeys(FLAGS, "bool") | ({"original": "float64"} if "value" in own else {})
         self._types = ["string"] * len(copied) + [types.get(name, "string") for name in own]
         self._schema = pyarrow.schema(list(zip([*copied, *own], self._types, strict=True)))

@@ -15,7 +15,9 @@ from conceptserve.cli import remote
 from conceptserve.cli.assignments import read_interventions
 from conceptserve.cli.scores import Score, error_message, json_line, kept_cell, writing_scores
 from conceptserve.cli.table_options import Columns, DecimalMark, Sheet, hints_from, names_in
+from conceptserve.cli.text_options import TextColumn
 from conceptserve.display.bars import show_prediction
+from conceptserve.display.passages import excerpt, passage_lines, printable
 from conceptserve.errors import ConceptServeError, InvalidInputError, quoted
 from conceptserve.explain.options import Options
 from conceptserve.inputs.raw import RawInput
@@ -35,7 +37,7 @@ def predict(
     model: Annotated[str, typer.Argument(help="A served model's name, or a bundle's path.")],
     inputs: Annotated[
         list[str],
-        typer.Argument(help="Images, tables, JSON files, folders of them, or a JSON row."),
+        typer.Argument(help="Texts, a JSON row, or files and folders of images, tables or texts."),
     ],
     version: Annotated[
         int, typer.Option(min=0, max=2**32 - 1, help="On the server; 0 is its default.")
@@ -67,6 +69,7 @@ def predict(
     keep: Annotated[
         str | None, typer.Option(metavar="A,B", help="Copy these columns to --out or --json.")
     ] = None,
+    text: TextColumn = None,
     columns: Columns = None,
     decimal: DecimalMark = None,
     sheet: Sheet = None,
@@ -81,8 +84,10 @@ def predict(
       conceptserve predict exported/penguins rows.csv --against Gentoo --counterfactual
       conceptserve predict cells smear.jpg --set nucleus=round --suggestions 3
       conceptserve predict loans applicants.xlsx --keep id --out scores.csv
+      conceptserve predict exported/banking77 "My card still hasn't arrived"
     """
-    from conceptserve.cli.input_files import InputReader, holds_rows
+    from conceptserve.cli.input_files import holds_rows
+    from conceptserve.cli.input_texts import reader_for
 
     if out and os.path.realpath(out) in map(os.path.realpath, inputs):
         raise InvalidInputError(f"--out: {out} is an input; expected a new file's name")
@@ -114,12 +119,15 @@ def predict(
             info = client.get_model(model, version=version)
             predict_batch = partial(client.predict_batch, model, version=info.version)
             get_concept = partial(client.get_concept, model, version=info.version)
+        if picture and info.text:
+            raise InvalidInputError(f"--picture: {quoted(info.name)} reads texts; leave it out")
+        get_concept = lru_cache(1024)(get_concept)
         options["interventions"] = read_interventions(values or [], activations or [], info)
         predict_batch = partial(predict_batch, **options)
 
         kept = names_in(keep)
         hints = hints_from(columns, decimal, sheet)
-        reader = InputReader(hints, info.columns, kept, without=out)
+        reader = reader_for(info, text, hints, kept, out)
         write = stack.enter_context(writing_scores(out, kept, options, info)) if out else None
         items = (item for argument in inputs for item in reader.read(argument))
         for scores in _scores(items, kept, predict_batch):
@@ -127,15 +135,21 @@ def predict(
             if write:
                 write(scores)
             for score in scores:
-                source, _, outcome = score
+                source, _, outcome, own_text = score
+                name = excerpt(source) if source == own_text else printable(source)
                 if as_json:
                     typer.echo(json_line(score))
                 if isinstance(outcome, ConceptServeError):
-                    typer.echo(f"error: {source}: {error_message(outcome)}", err=True)
+                    typer.echo(f"error: {name}: {error_message(outcome)}", err=True)
                     failures += 1
                     continue
                 if not as_json and not write:
-                    show_prediction(console, source, outcome)
+                    passages = partial(passage_lines, text=own_text or "", get_concept=get_concept)
+                    if own_text is None:
+                        show_prediction(console, name, outcome)
+                    else:
+                        below = None if own_text == source else own_text
+                        show_prediction(console, name, outcome, below, passages)
                 if picture:
                     drawn = _with_runner_up(outcome, Path(source), predict_batch)
                     _save_picture(picture, Path(source), drawn, get_concept)
@@ -153,22 +167,22 @@ def _scores(
     for batch in _batches(items):
         values = [
             RawInput("row", value) if is_text else value
-            for _, value, is_text in batch
+            for _, value, is_text, _ in batch
             if not isinstance(value, Exception)
         ]
         outcomes = iter(predict_batch(values) if values else ())
         scores = []
-        for source, value, _ in batch:
-            kept = {}
-            if wanted and isinstance(value, dict):
-                spelled = {loose(name): name for name in value}
+        for item in batch:
+            kept, value = {}, item.value
+            if wanted and isinstance(row := item.row or value, dict):
+                spelled = {loose(name): name for name in row}
                 kept = {
-                    name: kept_cell(value[name if name in value else spelled[key]])
+                    name: kept_cell(row[name if name in row else spelled[key]])
                     for name, key in wanted.items()
                     if key in spelled
                 }
             outcome = value if isinstance(value, Exception) else next(outcomes)
-            scores.append(Score(source, kept, outcome))
+            scores.append(Score(item.source, kept, outcome, item.text))
         yield scores
 
 

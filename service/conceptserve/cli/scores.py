@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 from conceptserve.cli.parquet_scores import FLAGS, ParquetScores
 from conceptserve.display.frames import Layout, flat_columns
+from conceptserve.display.passages import passage
 from conceptserve.drafts import replacing
 from conceptserve.errors import ConceptServeError, InvalidInputError
 from conceptserve.explain.options import DEFAULT_TOP_K, Options
-from conceptserve.results import ModelInfo, Outcome
+from conceptserve.results import ModelInfo, Outcome, Span
 from conceptserve.tables.cells import as_texts
 
 _MOST_TERMS = 50  # that get columns of their own
@@ -30,6 +31,7 @@ class Score(NamedTuple):
     source: str
     kept: Mapping[str, object]  # cells that are copied from the input
     outcome: Outcome
+    text: str | None = None  # that the spans refer to
 
 
 def error_message(error: ConceptServeError) -> str:
@@ -38,13 +40,15 @@ def error_message(error: ConceptServeError) -> str:
 
 
 def json_line(score: Score) -> str:
-    record: dict[str, object] = {"input": score.source}
+    record: dict[str, Any] = {"input": score.source}
     if score.kept:
         record["kept"] = score.kept
     if isinstance(outcome := score.outcome, ConceptServeError):
         record["error"] = {"code": outcome.code.name, "message": error_message(outcome)}
     else:
         record |= dataclasses.asdict(outcome)
+        for term in (*record["explanation"]["terms"], *record["reasons"]) if score.text else ():
+            term["passage"] = term["span"] and passage(score.text or "", Span(**term["span"]))
     return json.dumps(record)
 
 
@@ -95,15 +99,16 @@ class _ScoreTable:
         optional += [name for name in ("suggestions", "counterfactual") if options.get(name)]
         optional += ["rule"] * any(concept.rule for concept in model.concepts)
         optional += ["model_labelled"] * any(concept.model_labelled for concept in model.concepts)
+        optional += ["spans"] * bool(model.text)
         labels = model.classes if model.task == "multilabel" else ()
         self._layout = Layout(terms, optional, model.task, model.positive, labels, options["label"])
-        self.own = list(flat_columns([], self._layout, ""))
+        self.own = list(flat_columns([], self._layout, "", []))
         taken = (*self.own, "input")
         self.copied = ["input", *(f"input_{name}" if name in taken else name for name in kept)]
 
     def columns(self, scores: Sequence[Score], missing: str | None) -> list[list[Any]]:
         outcomes = [score.outcome for score in scores]
-        cells = flat_columns(outcomes, self._layout, missing)
+        cells = flat_columns(outcomes, self._layout, missing, [one.text or "" for one in scores])
         cells["error"] = [
             error_message(one) if isinstance(one, Exception) else missing for one in outcomes
         ]

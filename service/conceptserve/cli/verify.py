@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from conceptserve.cli.table_options import Columns, DecimalMark, Sheet, hints_from
+from conceptserve.cli.text_options import TextColumn
 from conceptserve.cli.training import AsJson
 from conceptserve.errors import InvalidInputError, listed
-from conceptserve.inputs.raw import Input
+from conceptserve.inputs.raw import Input, RawInput
 
 if TYPE_CHECKING:
+    from conceptserve.cli.input_files import InputReader
     from conceptserve.tables.table import Hints
 
 _SHOWN = 100
@@ -26,8 +28,9 @@ def verify(
     ] = None,
     inputs: Annotated[
         list[Path] | None,
-        typer.Option(help="An image, a folder of them, or a CSV or JSON file of rows. Repeatable."),
+        typer.Option(help="An image, a text file, a table, or a folder of them. Repeatable."),
     ] = None,
+    text: TextColumn = None,
     columns: Columns = None,
     decimal: DecimalMark = None,
     sheet: Sheet = None,
@@ -42,6 +45,7 @@ def verify(
     Example:
       conceptserve verify decisions.jsonl --models exported --inputs uploads/
     """
+    from conceptserve.cli.input_texts import TextInputReader
     from conceptserve.decisions.verifying import Verifier
 
     if inputs and not models:
@@ -50,7 +54,12 @@ def verify(
         if not path.exists():
             raise InvalidInputError(f"--inputs: there is no {path}")
     hints = hints_from(columns, decimal, sheet)
-    verifier = Verifier(models, lambda: _each_input(inputs or [], hints))
+    unread: list[str] = []  # the problems of files that a model of another kind may have read
+    verifier = Verifier(
+        models,
+        lambda: _each_input(inputs or [], hints, unread),
+        lambda column: _each_text(inputs or [], TextInputReader(column, text, hints), unread),
+    )
     shown: list[dict[str, str]] = []
     for problem in verifier.check(*logs):
         if len(shown) < _SHOWN:
@@ -71,19 +80,45 @@ def verify(
             + ("" if models else " Pass --models to check them against their models too.")
         )
     if inputs and not tally.rerun and not problems:
-        raise InvalidInputError("--inputs: none of them is the input of a logged decision")
+        raise InvalidInputError(
+            f"--inputs: {unread[0] if unread else 'none of them is the input of a logged decision'}"
+        )
     raise typer.Exit(int(problems > 0))
 
 
-def _each_input(paths: list[Path], hints: "Hints") -> Iterator[Input]:
+def _each_input(paths: list[Path], hints: "Hints", unread: list[str]) -> Iterator[Input | RawInput]:
     from conceptserve.cli.input_files import InputReader
-    from conceptserve.files import files_under
 
     reader = InputReader(hints)
+    for path, file in _files(paths):
+        for source, value, *_ in reader.read(str(file)):
+            if not isinstance(value, InvalidInputError):
+                yield value
+            elif source == str(path) and path.suffix.lower() == ".txt":
+                unread.append(f"{path}: {value}")
+            elif source == str(path):
+                raise InvalidInputError(f"--inputs: {path}: {value}")
+
+
+def _each_text(
+    paths: list[Path], reader: "InputReader", unread: list[str]
+) -> Iterator[Input | RawInput]:
+    from conceptserve.cli.input_files import holds_rows
+
+    for path, file in _files(paths):
+        if not holds_rows(str(file)):
+            yield file
+            continue
+        for source, value, *_ in reader.read(str(file)):
+            if not isinstance(value, InvalidInputError):
+                yield value
+            elif source == str(path):
+                unread.append(f"{path}: {value}")
+
+
+def _files(paths: list[Path]) -> Iterator[tuple[Path, Path]]:
+    """Each file with the argument that led to it. Uploads may have no suffix, so all count."""
+    from conceptserve.files import files_under
+
     for path in paths:
-        for file in files_under(path) if path.is_dir() else [path]:  # uploads may have no suffix
-            for source, value, _ in reader.read(str(file)):
-                if not isinstance(value, InvalidInputError):
-                    yield value
-                elif source == str(path):
-                    raise InvalidInputError(f"--inputs: {path}: {value}")
+        yield from ((path, file) for file in (files_under(path) if path.is_dir() else [path]))

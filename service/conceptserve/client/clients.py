@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from itertools import cycle
 from types import ModuleType
 from typing import Any, Self, Unpack
@@ -13,6 +14,13 @@ import grpc
 from google.protobuf.message import Message
 
 from conceptserve.client.connection import Attempts, CallPolicy, Tls, open_channels
+from conceptserve.client.kinds import (
+    ModelVersion,
+    TextColumns,
+    any_depends_on_kind,
+    can_be_read_again,
+    depends_on_kind,
+)
 from conceptserve.client.splitting import Part, SplitBatch
 from conceptserve.client.streaming import async_stream, stream
 from conceptserve.errors import ConceptServeError
@@ -45,6 +53,7 @@ class _BaseClient:
         self._policy = CallPolicy(address, timeout, retries, token)
         self._channels = open_channels(self._grpc_api, address, tls, connections)
         self._stubs = cycle([PredictionServiceStub(channel) for channel in self._channels])
+        self._text_columns = TextColumns()
 
 
 class Client(_BaseClient):
@@ -66,8 +75,20 @@ class Client(_BaseClient):
         request_id: str = "",
         **options: Unpack[Options],
     ) -> Prediction:
-        """Classifies and explains an image (a path, bytes, or pixels) or a table's row."""
-        request = _predict_request(model, version, input, options)
+        """Classifies and explains an image (a path, bytes, or pixels), a table's row or a text.
+
+        For a text model, a str is the text itself and a Path is a file of UTF-8.
+        """
+        key, may_differ = (model, version), depends_on_kind(input)
+        column = self._text_column(key, request_id) if may_differ else None
+        try:
+            request = _predict_request(model, version, input, options, column)
+            return read_prediction(self._call("Predict", request, request_id))
+        except ConceptServeError as error:
+            is_in_doubt = may_differ and self._text_columns.doubts(key, error)
+            if not is_in_doubt or column == (column := self._text_column(key, request_id)):
+                raise
+        request = _predict_request(model, version, input, options, column)
         return read_prediction(self._call("Predict", request, request_id))
 
     def predict_batch(
@@ -84,26 +105,18 @@ class Client(_BaseClient):
         Any number of inputs is allowed. They are sent in several calls, all to the version that
         answered the first.
         """
-        job = SplitBatch(model, version, inputs, options, request_id)
-
-        def send(*parts: Part) -> None:
-            for part in parts:
-                try:
-                    job.succeeded(part, self._call(*job.call(part)))
-                except ConceptServeError as error:
-                    send(*job.failed(part, error))
-
-        parts, window = job.parts(), len(self._channels) + 1
-        send(next(parts))
-        sending: deque[Future[None]] = deque()
-        with ThreadPoolExecutor(window) as pool:
-            for part in parts:
-                if len(sending) == window:
-                    sending.popleft().result()
-                sending.append(pool.submit(send, part))
-        for future in sending:
-            future.result()
-        return job.outcomes()
+        key, may_differ = (model, version), any_depends_on_kind(inputs)
+        job = partial(SplitBatch, model, version, inputs, options, request_id)
+        column = self._text_column(key, request_id) if may_differ else None
+        outcomes = self._send_batch(job(column))
+        if (
+            may_differ
+            and self._text_columns.doubts_all(key, outcomes)
+            and can_be_read_again(inputs)
+            and column != (column := self._text_column(key, request_id))
+        ):
+            return self._send_batch(job(column))
+        return outcomes
 
     def predict_stream(
         self,
@@ -119,8 +132,9 @@ class Client(_BaseClient):
         The inputs may arrive slowly, and need not end, so the stream has no timeout. If the server
         restarts, the unanswered ones are sent again.
         """
-        request = model, version, options, request_id
-        return stream(self._stubs, self._policy, inputs, *request)
+        request = model, version, options, request_id, self._text_columns
+        look_up = partial(self._text_column, (model, version), request_id)
+        return stream(self._stubs, self._policy, inputs, look_up, *request)
 
     def list_models(self) -> list[ModelInfo]:
         reply = self._call("ListModels", pb.ListModelsRequest())
@@ -151,6 +165,32 @@ class Client(_BaseClient):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _text_column(self, model: ModelVersion, request_id: str) -> str | None:
+        if not (known := self._text_columns.recall(model)):
+            request = request_message(pb.GetModelRequest, model=model[0], version=model[1])
+            known = self._text_columns.learn(model, self._call("GetModel", request, request_id))
+        return known[0]
+
+    def _send_batch(self, job: SplitBatch) -> Predictions:
+        def send(*parts: Part) -> None:
+            for part in parts:
+                try:
+                    job.succeeded(part, self._call(*job.call(part)))
+                except ConceptServeError as error:
+                    send(*job.failed(part, error))
+
+        parts, window = job.parts(), len(self._channels) + 1
+        send(next(parts))
+        sending: deque[Future[None]] = deque()
+        with ThreadPoolExecutor(window) as pool:
+            for part in parts:
+                if len(sending) == window:
+                    sending.popleft().result()
+                sending.append(pool.submit(send, part))
+        for future in sending:
+            future.result()
+        return job.outcomes()
+
     def _call(self, name: str, request: Message, request_id: str = "") -> Any:
         attempts = Attempts(self._policy, request, request_id)
         while True:
@@ -176,7 +216,16 @@ class AsyncClient(_BaseClient):
         request_id: str = "",
         **options: Unpack[Options],
     ) -> Prediction:
-        request = _predict_request(model, version, input, options)
+        key, may_differ = (model, version), depends_on_kind(input)
+        column = await self._text_column(key, request_id) if may_differ else None
+        try:
+            request = _predict_request(model, version, input, options, column)
+            return read_prediction(await self._call("Predict", request, request_id))
+        except ConceptServeError as error:
+            is_in_doubt = may_differ and self._text_columns.doubts(key, error)
+            if not is_in_doubt or column == (column := await self._text_column(key, request_id)):
+                raise
+        request = _predict_request(model, version, input, options, column)
         return read_prediction(await self._call("Predict", request, request_id))
 
     async def predict_batch(
@@ -188,25 +237,18 @@ class AsyncClient(_BaseClient):
         request_id: str = "",
         **options: Unpack[Options],
     ) -> Predictions:
-        job = SplitBatch(model, version, inputs, options, request_id)
-
-        async def send(parts: Iterable[Part]) -> None:
-            for part in parts:
-                try:
-                    reply = await self._call(*job.call(part))
-                    job.succeeded(part, reply)
-                except ConceptServeError as error:
-                    await send(job.failed(part, error))
-
-        parts = job.parts()
-        await send([next(parts)])
-        senders = [asyncio.create_task(send(parts)) for _ in range(len(self._channels) + 1)]
-        try:
-            await asyncio.gather(*senders)
-        finally:
-            for sender in senders:
-                sender.cancel()
-        return job.outcomes()
+        key, may_differ = (model, version), any_depends_on_kind(inputs)
+        job = partial(SplitBatch, model, version, inputs, options, request_id)
+        column = await self._text_column(key, request_id) if may_differ else None
+        outcomes = await self._send_batch(job(column))
+        if (
+            may_differ
+            and self._text_columns.doubts_all(key, outcomes)
+            and can_be_read_again(inputs)
+            and column != (column := await self._text_column(key, request_id))
+        ):
+            return await self._send_batch(job(column))
+        return outcomes
 
     def predict_stream(
         self,
@@ -217,8 +259,9 @@ class AsyncClient(_BaseClient):
         request_id: str = "",
         **options: Unpack[Options],
     ) -> AsyncIterator[Outcome]:
-        request = model, version, options, request_id
-        return async_stream(self._stubs, self._policy, inputs, *request)
+        request = model, version, options, request_id, self._text_columns
+        look_up = partial(self._text_column, (model, version), request_id)
+        return async_stream(self._stubs, self._policy, inputs, look_up, *request)
 
     async def list_models(self) -> list[ModelInfo]:
         reply = await self._call("ListModels", pb.ListModelsRequest())
@@ -248,6 +291,33 @@ class AsyncClient(_BaseClient):
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
+    async def _text_column(self, model: ModelVersion, request_id: str) -> str | None:
+        if not (known := self._text_columns.recall(model)):
+            request = request_message(pb.GetModelRequest, model=model[0], version=model[1])
+            known = self._text_columns.learn(
+                model, await self._call("GetModel", request, request_id)
+            )
+        return known[0]
+
+    async def _send_batch(self, job: SplitBatch) -> Predictions:
+        async def send(parts: Iterable[Part]) -> None:
+            for part in parts:
+                try:
+                    reply = await self._call(*job.call(part))
+                    job.succeeded(part, reply)
+                except ConceptServeError as error:
+                    await send(job.failed(part, error))
+
+        parts = job.parts()
+        await send([next(parts)])
+        senders = [asyncio.create_task(send(parts)) for _ in range(len(self._channels) + 1)]
+        try:
+            await asyncio.gather(*senders)
+        finally:
+            for sender in senders:
+                sender.cancel()
+        return job.outcomes()
+
     async def _call(self, name: str, request: Message, request_id: str = "") -> Any:
         attempts = Attempts(self._policy, request, request_id)
         while True:
@@ -261,6 +331,8 @@ class AsyncClient(_BaseClient):
             await asyncio.sleep(pause)
 
 
-def _predict_request(model: str, version: int, input: Input, options: Options) -> pb.PredictRequest:
-    fields = option_fields(options) | {"input": input_message(input)}
+def _predict_request(
+    model: str, version: int, input: Input, options: Options, text_column: str | None
+) -> pb.PredictRequest:
+    fields = option_fields(options) | {"input": input_message(input, text_column)}
     return request_message(pb.PredictRequest, model=model, version=version, **fields)

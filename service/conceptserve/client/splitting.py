@@ -18,6 +18,7 @@ from conceptserve.results import Outcome, Prediction, Predictions
 from conceptserve.v1 import prediction_pb2 as pb
 
 _MAX_ROWS, _MAX_IMAGES, _MAX_BYTES = 1024, 64, 8 * 2**20  # in one call
+_MAX_TEXTS, _MAX_TEXT_BYTES = 256, 2**17  # a byte of text takes far longer than one of an image
 
 
 class Part(NamedTuple):
@@ -34,12 +35,19 @@ class SplitBatch:
     """
 
     def __init__(
-        self, model: str, version: int, inputs: Iterable[Input], options: Options, request_id: str
+        self,
+        model: str,
+        version: int,
+        inputs: Iterable[Input],
+        options: Options,
+        request_id: str,
+        text_column: str | None,
     ) -> None:
         self._shared = {"model": model, **option_fields(options)}
         searches = options.get("counterfactual") or options.get("suggestions")
-        self._by_column = is_data_frame(inputs) and not searches
-        self._inputs: Any = inputs if self._by_column else each_input(inputs)
+        self._by_column = is_data_frame(inputs) and not searches and text_column is None
+        self._text_column = text_column
+        self._inputs: Any = inputs if self._by_column else each_input(inputs, text_column)
         self._version, self._request_id, self._index = version, request_id, pandas_index(inputs)
         self._outcomes: dict[int, Outcome] = {}
         self._count = 0
@@ -122,15 +130,22 @@ class SplitBatch:
             if self._failure:
                 continue
             try:
-                message = input_message(value)
+                message = input_message(value, self._text_column)
             except InvalidInputError as error:
                 self._outcomes[index] = error
                 message = pb.Input()  # a placeholder, so that the indexes still match
-            limit = _MAX_IMAGES if message.WhichOneof("kind") in ("image", "pixels") else _MAX_ROWS
+            limit, room = _limits(message)
             size += (message_size := message.ByteSize())
-            if len(part.inputs) >= limit or (part.inputs and size > _MAX_BYTES):
+            if len(part.inputs) >= limit or (part.inputs and size > room):
                 yield part
                 part, size = Part(index, []), message_size
             part.inputs.append(message)
         if not self._failure:
             yield part
+
+
+def _limits(message: pb.Input) -> tuple[int, int]:
+    """The most inputs and bytes in a call that has this input."""
+    if (form := message.WhichOneof("kind")) == "text":
+        return _MAX_TEXTS, _MAX_TEXT_BYTES
+    return _MAX_IMAGES if form in ("image", "pixels") else _MAX_ROWS, _MAX_BYTES

@@ -4,7 +4,8 @@ import asyncio
 import threading
 import time
 from collections import deque
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from contextlib import suppress
 from copy import copy
 from queue import SimpleQueue
 from typing import Any
@@ -12,9 +13,16 @@ from typing import Any
 import grpc
 
 from conceptserve.client.connection import Attempts, CallPolicy
-from conceptserve.errors import ConceptServeError, InvalidInputError, LimitError, UnavailableError
+from conceptserve.client.kinds import TextColumns, depends_on_kind
+from conceptserve.errors import (
+    ConceptServeError,
+    InvalidInputError,
+    LimitError,
+    NotFoundError,
+    UnavailableError,
+)
 from conceptserve.explain.options import Options
-from conceptserve.inputs.raw import Input, each_input
+from conceptserve.inputs.raw import Input, each_input, is_pandas_data
 from conceptserve.protocol.reading import read_outcome
 from conceptserve.protocol.requests import input_message, option_fields, request_message
 from conceptserve.results import Outcome
@@ -27,8 +35,15 @@ class _Unanswered:
     """The requests that a new call must send again. Thread-safe."""
 
     def __init__(
-        self, policy: CallPolicy, model: str, version: int, options: Options, request_id: str
+        self,
+        policy: CallPolicy,
+        model: str,
+        version: int,
+        options: Options,
+        request_id: str,
+        text_columns: TextColumns,
     ) -> None:
+        self._model, self._text_columns = (model, version), text_columns
         self._shared = {"model": model, "version": version, **option_fields(options)}
         self._empty = request_message(pb.PredictRequest, **self._shared)
         self._policy, self._request_id = copy(policy), request_id
@@ -42,12 +57,18 @@ class _Unanswered:
         self._inputs_error: Exception | None = None
         self._lock = threading.Lock()
 
-    def add(self, value: Input) -> None:
-        error = None
+    def add(self, value: Input, text_column: str | None) -> None:
         try:
-            request = pb.PredictRequest(input=input_message(value), **self._shared)
+            request = pb.PredictRequest(input=input_message(value, text_column), **self._shared)
         except InvalidInputError as unsendable:
-            request, error = self._empty, unsendable
+            self.add_failure(unsendable)
+        else:
+            self._add(request, None)
+
+    def add_failure(self, error: ConceptServeError) -> None:
+        self._add(self._empty, error)
+
+    def _add(self, request: pb.PredictRequest, error: ConceptServeError | None) -> None:
         with self._lock:
             self._requests.append((request, error))
             self._queue.put_nowait(request)
@@ -71,7 +92,9 @@ class _Unanswered:
         with self._lock:
             _, error = self._requests.popleft()
         self._answered += 1
-        return error or read_outcome(result)
+        outcome = error or read_outcome(result)
+        self._text_columns.doubts(self._model, outcome)
+        return outcome
 
     def end(self) -> None:
         """After a call has ended with no error."""
@@ -108,16 +131,25 @@ def stream(
     stubs: Iterator[Any],
     policy: CallPolicy,
     inputs: Iterable[Input],
+    text_column: Callable[[], str | None],
     *request: Any,
 ) -> Iterator[Outcome]:
     """`stubs` rotates over the connections. Another thread reads the inputs."""
-    unanswered, values = _Unanswered(policy, *request), each_input(inputs)
+    unanswered, column = _Unanswered(policy, *request), None
+    if is_pandas_data(inputs):
+        with suppress(NotFoundError):  # which each input is then told
+            column = text_column()
+    values = each_input(inputs, column)
     room, closed = threading.Semaphore(_READ_AHEAD), threading.Event()
 
     def feed() -> None:
         try:
             for value in values:
-                unanswered.add(value)
+                try:
+                    own = text_column() if column is None and depends_on_kind(value) else column
+                    unanswered.add(value, own)
+                except NotFoundError as error:
+                    unanswered.add_failure(error)
                 room.acquire()
                 if closed.is_set():
                     return
@@ -154,15 +186,26 @@ async def async_stream(
     stubs: Iterator[Any],
     policy: CallPolicy,
     inputs: Iterable[Input] | AsyncIterable[Input],
+    text_column: Callable[[], Awaitable[str | None]],
     *request: Any,
 ) -> AsyncIterator[Outcome]:
     unanswered, room = _Unanswered(policy, *request), asyncio.Semaphore(_READ_AHEAD)
-    values = inputs if isinstance(inputs, AsyncIterable) else _as_async(each_input(inputs))
+    column = None
+    if is_pandas_data(inputs):
+        with suppress(NotFoundError):
+            column = await text_column()
+    values = inputs if isinstance(inputs, AsyncIterable) else _as_async(each_input(inputs, column))
 
     async def feed() -> None:
         try:
             async for value in values:
-                unanswered.add(value)
+                try:
+                    own = (
+                        await text_column() if column is None and depends_on_kind(value) else column
+                    )
+                    unanswered.add(value, own)
+                except NotFoundError as error:
+                    unanswered.add_failure(error)
                 await room.acquire()
         except Exception as error:
             unanswered.finish(error)

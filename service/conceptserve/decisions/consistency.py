@@ -90,6 +90,11 @@ def check_consistency(record: Record) -> None:
         "the corrections don't match the interventions": bool(record.interventions)
         == bool(record.original)
         >= any(term.overridden for term in explanation.terms),
+        "a term's span is not a passage": all(
+            0 <= term.span.start < term.span.end and not term.overridden
+            for term in (*explanation.terms, *record.reasons)
+            if term.span
+        ),
         "the explanation is not of the class asked for": _is_as_asked(record),
         "the explanation's logit is not the class's logit": not logits.keys() >= set(explained)
         or math.isclose(explanation.logit, logits[explained[0]] - logits[explained[1]]),

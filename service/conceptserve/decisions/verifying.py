@@ -23,8 +23,8 @@ from conceptserve.decisions.consistency import (
 from conceptserve.decisions.sequences import Sequences
 from conceptserve.errors import ConceptServeError, InvalidInputError, quoted
 from conceptserve.explain.readings import UNKNOWN, reading
-from conceptserve.inputs.raw import Input, raw_input
-from conceptserve.local import LocalModel
+from conceptserve.inputs.raw import Input, RawInput, raw_input
+from conceptserve.local import LocalModel, text_column_of
 from conceptserve.predictor import Predictor
 
 
@@ -45,7 +45,13 @@ class Problem:
 class Verifier:
     """Keeps a few models and an index of the inputs in memory, however long the log is."""
 
-    def __init__(self, models: Path | None, inputs: Callable[[], Iterable[Input]]) -> None:
+    def __init__(
+        self,
+        models: Path | None,
+        inputs: Callable[[], Iterable[Input | RawInput]],
+        texts: Callable[[str], Iterable[Input | RawInput]] | None = None,
+    ) -> None:
+        """`texts` gives the inputs for a text model with that column, in place of `inputs`."""
         self.tally = Tally()
         self._has_models = models is not None
         self._bundles: dict[str, Path] = {}
@@ -56,7 +62,7 @@ class Verifier:
                 if is_bundle(path):
                     self._bundles[sha256 := file_sha256(path / MANIFEST_FILE)] = path
                     self._locations.add((sha256, name, version))
-        self._inputs = inputs
+        self._inputs, self._texts = inputs, texts
         self._sequences = Sequences()
         self._model = lru_cache(8)(self._load)
 
@@ -99,7 +105,7 @@ class Verifier:
         except MismatchError as mismatch:
             yield mismatch
 
-    def _load(self, sha256: str) -> tuple[Predictor, dict[str, Input]] | str:
+    def _load(self, sha256: str) -> tuple[Predictor, dict[str, Input | RawInput]] | str:
         """Returns the model and the inputs that it can read, by hash; or why it can't be loaded."""
         if sha256 not in self._bundles:
             return f"no bundle has the SHA-256 {quoted(sha256)}"
@@ -107,10 +113,10 @@ class Verifier:
             predictor = Predictor(open_version(self._bundles[sha256]), "cpu", max_batch=1)
         except ConceptServeError as error:
             return str(error)
-        inputs = {}
-        for value in self._inputs():
+        inputs, column = {}, text_column_of(predictor)
+        for value in self._texts(column) if self._texts and column is not None else self._inputs():
             try:
-                if (raw := raw_input(value)).form in predictor.kind.forms:
+                if (raw := raw_input(value, column)).form in predictor.kind.forms:
                     inputs[predictor.kind.sha256(raw)] = value
             except InvalidInputError:
                 continue  # the input may be meant for another model
@@ -163,13 +169,15 @@ def _check_constants(record: Record, predictor: Predictor) -> None:
             raise MismatchError(
                 "model", f"{concept.name!r} doesn't have the value {quoted(term.value)}"
             )
+        if term.span and not manifest.has_spans:
+            raise MismatchError("model", f"{concept.name!r} has a span, but the model gives none")
         if manifest.fixed_relevances:
             relevance = float(signs @ predictor.constants[RELEVANCES][0, :, index])
             what = f"the relevance of {term.concept_name!r}"
             _require_close("model", what, term.relevance, relevance)
 
 
-def _check_rerun(record: Record, predictor: Predictor, value: Input) -> None:
+def _check_rerun(record: Record, predictor: Predictor, value: Input | RawInput) -> None:
     logged, model = record.explanation, LocalModel(predictor)
     concepts = predictor.bundle.manifest.concepts
     tolerance = REPLAY_TOLERANCES["tf32" if record.tf32 else predictor.precision]
@@ -208,6 +216,10 @@ def _check_rerun(record: Record, predictor: Predictor, value: Input) -> None:
             require_close(what, getattr(term, name), getattr(now, name))
         if term.overridden != now.overridden:
             raise MismatchError("rerun", f"{term.concept_name!r} is wrongly marked as overridden")
+        if term.span != now.span and not _has_same_words(
+            term.span, now.span, raw_input(value, text_column_of(predictor))
+        ):
+            raise MismatchError("rerun", f"{term.concept_name!r} shows another passage of the text")
         if not _shows_same_part(term, now, bool(concepts[term.concept_id].columns), tolerance):
             raise MismatchError("rerun", f"{term.concept_name!r} shows another part of the input")
     listed = sum(term.contribution for term in logged.terms)
@@ -219,6 +231,13 @@ def _logit(predict: Callable[..., results.Prediction], label: str) -> float:
     reply = predict(label=label)
     listed = (one.logit for one in reply.classes if one.label == label)
     return next(listed, reply.explanation.logit)
+
+
+def _has_same_words(logged: results.Span | None, now: results.Span | None, text: RawInput) -> bool:
+    """Another device may break a tie between the copies of a repeated phrase the other way."""
+    if not (logged and now and logged.end <= len(text.value)):
+        return False
+    return bool(text.value[logged.start : logged.end] == text.value[now.start : now.end])
 
 
 def _shows_same_part(

@@ -1,12 +1,13 @@
 """A prediction as bars in a terminal."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from conceptserve.display.passages import excerpt, printable
 from conceptserve.display.steps import (
     NO_COUNTERFACTUAL,
     alternatives,
@@ -26,17 +27,28 @@ _NARROWEST_BAR, _WIDEST_BAR = 8, 24
 _MARGINS = 18  # the amounts, the axis and the gaps between columns
 
 
-def show_prediction(console: Console, source: str, prediction: Prediction) -> None:
-    """Names come from users' data, so everything is printed as Text, never as markup."""
+def show_prediction(
+    console: Console,
+    source: str,
+    prediction: Prediction,
+    text: str | None = None,
+    passages: Callable[[Term], Sequence[str]] = lambda term: (),
+) -> None:
+    """Names come from users' data, so everything is printed as Text, never as markup.
+
+    `text` is shown below the headline, and a term's `passages` below its value.
+    """
     explanation = prediction.explanation
 
     console.print(
         Text.assemble(
-            f"{source}: ",
-            (headline(prediction), "bold"),
-            (f"  ({alternatives(prediction)})", "dim"),
+            f"{printable(source)}: ",
+            (printable(headline(prediction)), "bold"),
+            (f"  ({printable(alternatives(prediction))})", "dim"),
         )
     )
+    if text is not None:
+        console.print(Text(f"  {excerpt(text)}"))
     if original := prediction.original:
         console.print(Text(f"  uncorrected: {uncorrected(prediction, original)}"))
     if prediction.unfamiliar:
@@ -45,7 +57,14 @@ def show_prediction(console: Console, source: str, prediction: Prediction) -> No
     for warning in prediction.warnings:
         console.print(Text(f"  warning: {warning}", "yellow"))
 
-    rows = [(starred(term), _detail(term), term.contribution) for term in explanation.terms]
+    rows = [
+        (
+            printable(starred(term)),
+            "\n".join([printable(_detail(term)), *passages(term)]),
+            term.contribution,
+        )
+        for term in explanation.terms
+    ]
     if is_path(explanation):
         rows = [(f"{'and' if i else 'if '} {row[0]}", *row[1:]) for i, row in enumerate(rows)]
     if not explanation.is_rule:
@@ -53,7 +72,8 @@ def show_prediction(console: Console, source: str, prediction: Prediction) -> No
     rows.append(("bias", "", explanation.bias))
     below = max(0, *(-amount for *_, amount in rows))
     above = max(0, *(amount for *_, amount in rows))
-    words = max(cell_len(row[0]) for row in rows) + max(cell_len(row[1]) for row in rows)
+    details = [line for row in rows for line in row[1].split("\n")]
+    words = max(cell_len(row[0]) for row in rows) + max(map(cell_len, details))
     cells = min(max(console.width - words - _MARGINS, _NARROWEST_BAR), _WIDEST_BAR)
     cells_per_unit = cells / (below + above or 1)
     axis = round(below * cells_per_unit)
@@ -61,12 +81,13 @@ def show_prediction(console: Console, source: str, prediction: Prediction) -> No
 
     table = Table(box=None, show_header=False, padding=(0, 0, 0, 2))
     table.add_column(overflow="fold")
-    table.add_column(style="dim", overflow="fold")
+    table.add_column(overflow="fold")
     table.add_column(justify="right", no_wrap=True)
     table.add_column(no_wrap=True)
     for name, detail, amount in rows:
         bar = _bar(round(amount * cells_per_unit), axis, blocks)
-        table.add_row(Text(name), Text(detail), signed(amount), bar)
+        value, *below_value = detail.partition("\n")
+        table.add_row(Text(name), Text.assemble((value, "dim"), *below_value), signed(amount), bar)
     total = "= margin" if explanation.against else "= logit"
     total = (
         "= log-odds" if prediction.positive else total if prediction.value is None else "= value"
@@ -74,9 +95,9 @@ def show_prediction(console: Console, source: str, prediction: Prediction) -> No
     table.add_row(total, "", signed(explanation.logit), style="bold")
     console.print(table, soft_wrap=False)
     check = f"  The {subject(explanation)} adds up within {explanation.tolerance:.0e}."
-    console.print(Text(check, "dim"))
+    console.print(Text(printable(check), "dim"))
     for line in _advice(prediction):
-        console.print(Text(f"  {line}"))
+        console.print(Text(f"  {printable(line)}"))
     console.print()
 
 

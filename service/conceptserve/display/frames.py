@@ -6,13 +6,15 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from conceptserve.display.extras import library
+from conceptserve.display.passages import passage
 from conceptserve.display.steps import waterfall
-from conceptserve.results import Counterfactual, Explanation, Outcome, Prediction, Suggestion
+from conceptserve.results import Counterfactual, Explanation, Outcome, Prediction, Span, Suggestion
 from conceptserve.views import field_reader
 
 _TERM_COLUMNS = ("concept_id", "concept_name", "group", "value", "activation", "relevance")
 _OPTIONAL_COLUMNS = ("original", "suggestions", "counterfactual")
 _BOX_COLUMNS = ("x", "y", "width", "height")
+_SPAN_COLUMNS = ("start", "end")
 _TERM_PARTS = {"concept": "concept_name", "value": "value", "contribution": "contribution"}
 
 
@@ -36,12 +38,14 @@ def terms_frame(explanation: Explanation) -> Any:
             term = next(terms)
             row |= {name: getattr(term, name) for name in (*_TERM_COLUMNS, *marks)}
             row |= {f"box_{name}": getattr(term.box, name) for name in _BOX_COLUMNS if term.box}
+            row |= {f"span_{name}": getattr(term.span, name) for name in _SPAN_COLUMNS if term.span}
         rows.append(row | {"contribution": step.amount})
     boxes = [f"box_{name}" for name in _BOX_COLUMNS if any(term.box for term in explanation.terms)]
+    spans = [f"span_{name}" for name in _SPAN_COLUMNS if any(t.span for t in explanation.terms)]
     frame = library("pandas").DataFrame(
-        rows, columns=["kind", *_TERM_COLUMNS, "contribution", *boxes, *marks]
+        rows, columns=["kind", *_TERM_COLUMNS, "contribution", *boxes, *spans, *marks]
     )
-    return frame.astype({"concept_id": "Int64"})
+    return frame.astype(dict.fromkeys(["concept_id", *spans], "Int64"))
 
 
 def outcomes_frame(outcomes: Sequence[Outcome], index: Any) -> Any:
@@ -51,19 +55,23 @@ def outcomes_frame(outcomes: Sequence[Outcome], index: Any) -> Any:
     asked = [name for name in _OPTIONAL_COLUMNS if any(read(name))]
     asked += ["rule"] * any(read("explanation.is_rule_list"))
     asked += ["model_labelled"] * any(map(any, read("explanation.terms.model_labelled")))
+    asked += ["spans"] * any(map(any, read("explanation.terms.span")))
     first = predictions[0] if predictions else None
     layout = Layout(terms, asked, *_target_of(first))
     columns = flat_columns(outcomes, layout, missing=math.nan)
     columns["error"] = [str(one) if isinstance(one, Exception) else math.nan for one in outcomes]
-    return library("pandas").DataFrame(columns, index, dtype=None if outcomes else object)
+    frame = library("pandas").DataFrame(columns, index, dtype=None if outcomes else object)
+    spans = [name for name in columns if name.startswith("span_")]
+    return frame.astype(dict.fromkeys(spans, "Int64")) if spans else frame
 
 
 def flat_columns(
-    outcomes: Sequence[Outcome], layout: Layout, missing: object
+    outcomes: Sequence[Outcome], layout: Layout, missing: object, texts: Sequence[str] | None = None
 ) -> dict[str, list[Any]]:
     """A cell for each outcome in each column, except that `error` is left for the caller to fill.
 
-    Any further terms join the remainder, so that each row still adds up.
+    Any further terms join the remainder, so that each row still adds up. With `texts`, which has
+    each outcome's, the passages stand beside their spans.
     """
     found = [one for one in outcomes if isinstance(one, Prediction)]
     read, terms, optional = field_reader(found), layout.terms, layout.optional
@@ -89,6 +97,8 @@ def flat_columns(
     columns["explains"] = [f"{one} over {other}" if other else one for one, other in explained]
     columns |= {name: read(f"explanation.{name}") for name in ("logit", "bias")}
     by_row = {part: read(f"explanation.terms.{field}") for part, field in _TERM_PARTS.items()}
+    if "spans" in optional:
+        by_row |= _spans(read("explanation.terms.span"), outcomes, texts, missing)
     by_rank = {part: zip_longest(*rows, fillvalue=missing) for part, rows in by_row.items()}
     for rank in range(1, terms + 1):
         for part, ranks in by_rank.items():
@@ -101,6 +111,29 @@ def flat_columns(
             next(cells) if isinstance(one, Prediction) else missing for one in outcomes
         ]
     return columns
+
+
+def _spans(
+    rows: Sequence[Sequence[Span | None]],
+    outcomes: Sequence[Outcome],
+    texts: Sequence[str] | None,
+    missing: object,
+) -> dict[str, list[Any]]:
+    """For each prediction, a cell for each of its terms."""
+    parts: dict[str, list[Any]] = {}
+    if texts is not None:
+        own = (
+            text for text, one in zip(texts, outcomes, strict=True) if isinstance(one, Prediction)
+        )
+        parts["passage"] = [
+            [passage(text, span) if span else missing for span in row]
+            for text, row in zip(own, rows, strict=True)
+        ]
+    for name in _SPAN_COLUMNS:
+        parts[f"span_{name}"] = [
+            [getattr(span, name) if span else missing for span in row] for row in rows
+        ]
+    return parts
 
 
 def _answers(read: Callable[[str], list[Any]], layout: Layout) -> dict[str, list[Any]]:

@@ -7,7 +7,9 @@ from html import escape
 
 from conceptserve.display.curves import figure_size, plot_shape
 from conceptserve.display.extras import library
+from conceptserve.display.highlights import Mark, marked_html
 from conceptserve.display.overview import MOST_SHOWN, in_order, is_rule_list, what_it_predicts
+from conceptserve.display.passages import excerpt, passage
 from conceptserve.display.photos import Photo
 from conceptserve.display.steps import (
     BLUE,
@@ -23,7 +25,7 @@ from conceptserve.display.steps import (
     uncorrected,
     waterfall,
 )
-from conceptserve.errors import ConceptServeError
+from conceptserve.errors import ConceptServeError, InvalidInputError
 from conceptserve.inputs.images import encode_image
 from conceptserve.results import Concept, Exemplar, Explanation, ModelInfo, Prediction, Shape, Term
 from conceptserve.tables.cells import as_text
@@ -32,13 +34,41 @@ _MAX_ROWS = 10
 _LEFT = 'style="text-align:left;padding-right:1em"'
 
 
-def prediction_html(prediction: Prediction) -> str:
+class Highlighted:
+    """What `Prediction.highlight` returns, for a notebook to show."""
+
+    def __init__(self, prediction: Prediction, text: str) -> None:
+        self._prediction, self._text = prediction, text
+        end = max((term.span.end for term in prediction.explanation.terms if term.span), default=0)
+        if end > len(text):
+            raise InvalidInputError(
+                f"text: got {len(text):,} characters, but a passage ends at {end:,}; expected the "
+                "text that was classified"
+            )
+
+    def __repr__(self) -> str:
+        lines = [headline(self._prediction)]
+        for term in self._prediction.explanation.terms:
+            words = f": {excerpt(passage(self._text, term.span))}" if term.span else ""
+            lines.append(f"{signed(term.contribution)} {starred(term)}{words}")
+        return "\n".join([*lines, *footnote(self._prediction.explanation.terms)])
+
+    def _repr_html_(self) -> str:
+        return prediction_html(self._prediction, self._text)
+
+
+def prediction_html(prediction: Prediction, text: str | None = None) -> str:
     lines = [f"<b>{escape(headline(prediction))}</b> &nbsp; {_muted(alternatives(prediction))}"]
     if prediction.unfamiliar:
         lines.append(f"<b>Unfamiliar input.</b> {UNFAMILIAR}")
     if original := prediction.original:
         lines.append(_muted(f"Uncorrected: {uncorrected(prediction, original)}"))
     lines += map(_muted, prediction.warnings)
+    if text is not None:
+        ranked = enumerate(prediction.explanation.terms, 1)
+        marks = [Mark(term.span, term.contribution, str(i)) for i, term in ranked if term.span]
+        style = "margin:0.6em 0;max-width:50em;max-height:24em;overflow-y:auto;line-height:1.7"
+        lines.append(f'<div style="{style}">{marked_html(text, marks)}</div>')
     after = [f"Reason {line}" for line in reason_lines(prediction)]
     after += [
         f"Worth checking: {one.concept_name} ({one.value}?)" for one in prediction.suggestions
@@ -50,23 +80,30 @@ def prediction_html(prediction: Prediction) -> str:
         after.append(f"It would be {counterfactual.label} with {'; '.join(changes)}.")
     elif counterfactual:
         after.append(NO_COUNTERFACTUAL)
-    table = explanation_html(prediction.explanation, bool(prediction.positive))
+    table = explanation_html(prediction.explanation, bool(prediction.positive), text)
     return _block([*lines, table, *map(escape, after)])
 
 
-def explanation_html(explanation: Explanation, is_log_odds: bool = False) -> str:
+def explanation_html(
+    explanation: Explanation, is_log_odds: bool = False, text: str | None = None
+) -> str:
     steps = waterfall(explanation, is_log_odds)
     ends = [0, *(step.start + step.amount for step in steps)]
     low, scale = min(ends), 240 / (max(ends) - min(ends) or 1)
-    rows = []
-    for step in steps:
+    rows, passages = [], {}
+    for rank, term in enumerate(explanation.terms, 1):
+        if text is not None and term.span:
+            words = escape(excerpt(passage(text, term.span)))
+            passages[rank] = f"{_muted(str(rank))} <bdi>{words}</bdi>"
+    for rank, step in enumerate(steps):
         left = (min(step.start, step.start + step.amount) - low) * scale
         bar = (
             f'<div style="width:241px"><div style="margin-left:{left:.1f}px;height:14px;'
             f'width:{max(abs(step.amount) * scale, 1):.1f}px;background:{step.colour}"></div></div>'
         )
         name = f"<b>{escape(step.name)}</b>" if step.kind == "total" else escape(step.name)
-        rows.append(_row(name, _muted(step.value), bar, signed(step.amount)))
+        cells = [name, _muted(step.value), bar, signed(step.amount)]
+        rows.append(_row(*cells, *[passages.get(rank, "")] * bool(passages)))
     return _block([f"<table>{''.join(rows)}</table>", *map(_muted, footnote(explanation.terms))])
 
 
@@ -93,6 +130,8 @@ def _largest(explanation: Explanation) -> tuple[Term, ...]:
 
 def model_html(model: ModelInfo) -> str:
     facts = f"{model.family}, version {model.version}; {what_it_predicts(model)}"
+    if model.text:
+        facts += f"; texts of up to {model.text.max_tokens:,} tokens"
     lines, concepts = [f"<b>{escape(model.name)}</b> &nbsp; {_muted(facts)}"], in_order(model)
     if is_rule_list(model):
         rows = [_row("<b>id</b>", "<b>rule</b>", "<b>training rows</b>", "<b>among them</b>")]
@@ -111,7 +150,7 @@ def model_html(model: ModelInfo) -> str:
             rows.append(_row(str(one.id), escape(starred(one)), size, bar))
         lines.append(f"<table>{''.join(rows)}</table>")
     if len(concepts) > MOST_SHOWN:
-        lines.append(_muted(f"and {len(concepts) - MOST_SHOWN} more concepts"))
+        lines.append(_muted(f"and {len(concepts) - MOST_SHOWN:,} more concepts"))
     return _block([*lines, *map(_muted, footnote(concepts[:MOST_SHOWN]))])
 
 
@@ -140,6 +179,9 @@ def _picture(shape: Shape) -> str:
 
 def _exemplar(exemplar: Exemplar) -> str:
     caption = "synthetic" if exemplar.synthetic else exemplar.label
+    if exemplar.text is not None:
+        text = marked_html(exemplar.text, [Mark(exemplar.span)] if exemplar.span else [])
+        return f'<div style="margin:0.4em 0;max-width:50em">{_muted(caption)} &nbsp; {text}</div>'
     if not exemplar.image:
         cells = ", ".join(
             f"{name}: {as_text(cell)}" for name, cell in sorted((exemplar.row or {}).items())

@@ -12,12 +12,14 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from PIL import Image
 
-from conceptserve.errors import InvalidInputError, quoted
+from conceptserve.errors import InvalidInputError, listed, quoted
 from conceptserve.inputs.bit_depth import low_bits_as_png
 from conceptserve.inputs.images import shown_upright
+from conceptserve.tables.cells import canonical
 
 # An image's file, as bytes or a path, or its pixels; a row by column name, or as plain numbers.
-# A pandas Series, or a DataFrame of one row, is a row too.
+# A pandas Series, or a DataFrame of one row, is a row too. For a text model, a str is the text
+# itself, and any other path is a file of UTF-8.
 Input = (
     bytes
     | str
@@ -86,9 +88,12 @@ class InputSource(Protocol):
     def __getitem__(self, part: slice, /) -> RawInputs: ...
 
 
-def raw_input(value: Input | RawInput) -> RawInput:
+def raw_input(value: Input | RawInput, text_column: str | None = None) -> RawInput:
+    """`text_column` is None unless the model reads texts. It is empty if it learned from files."""
     if isinstance(value, RawInput):
         return value
+    if text_column is not None:
+        return RawInput("text", _text(value, text_column))
     if type(value) is not dict and type(value) is not np.ndarray:
         if isinstance(value, bytes | bytearray):
             return RawInput("image", bytes(value))
@@ -96,8 +101,8 @@ def raw_input(value: Input | RawInput) -> RawInput:
             return RawInput("image", _file_contents(value))
         if isinstance(value, Image.Image):
             return _pil_input(value)
-        if _is_pandas(value, "DataFrame") or _is_pandas(value, "Series"):
-            value = _pandas_row(value)
+        if is_pandas_data(value):
+            value = next(iter(each_input(_one_row(value))))
     if isinstance(value, np.ndarray) and value.ndim > 1:
         return RawInput.of_pixels(_checked_pixels(value))
     try:
@@ -114,9 +119,11 @@ def raw_input(value: Input | RawInput) -> RawInput:
     )
 
 
-def raw_input_or_error(value: Input) -> RawInput | InvalidInputError:
+def raw_input_or_error(
+    value: Input, text_column: str | None = None
+) -> RawInput | InvalidInputError:
     try:
-        return raw_input(value)
+        return raw_input(value, text_column)
     except InvalidInputError as error:
         return error
 
@@ -133,8 +140,11 @@ def plain_cell(value: object) -> bool | float | str | None:
     return float(value) if isinstance(value, int | float) else str(value)
 
 
-def each_input(inputs: Any) -> Iterable[Input]:
-    """A DataFrame's rows, or else the inputs themselves."""
+def each_input(inputs: Any, text_column: str | None = None) -> Iterable[Input]:
+    """A DataFrame's rows or texts, or else the inputs themselves."""
+    if text_column is not None and is_pandas_data(inputs):
+        texts: list[Input] = _text_cells(inputs, text_column).tolist()
+        return texts
     if _is_pandas(inputs, "DataFrame"):
         names = column_names(inputs.columns)
         columns = [_as_list(cells_of(column)) for _, column in inputs.items()]
@@ -156,20 +166,20 @@ def each_input(inputs: Any) -> Iterable[Input]:
     return inputs
 
 
-def in_batches(inputs: Any, size: int) -> Iterator[RawInputs]:
+def in_batches(inputs: Any, size: int, text_column: str | None = None) -> Iterator[RawInputs]:
     """Reads each batch only when it is asked for. An array or a DataFrame stays in columns."""
-    if _is_pandas(inputs, "DataFrame"):
+    if _is_pandas(inputs, "DataFrame") and text_column is None:
         names = column_names(inputs.columns)
         for start in range(0, len(inputs), size):
             part = inputs.iloc[start : start + size]
             cells = (cells_of(column) for _, column in part.items())
             yield FrameRows(dict(zip(names, cells, strict=True)), len(part))
         return
-    each = each_input(inputs)
+    each = each_input(inputs, text_column)
     if type(inputs) is np.ndarray and inputs.ndim == 2 and inputs.dtype.kind in "fiu":
         yield from (inputs[start : start + size] for start in range(0, len(inputs), size))
         return
-    remaining = map(raw_input_or_error, each)
+    remaining = (raw_input_or_error(one, text_column) for one in each)
     while batch := list(islice(remaining, size)):
         yield batch
 
@@ -178,8 +188,49 @@ def is_data_frame(inputs: object) -> bool:
     return _is_pandas(inputs, "DataFrame")
 
 
+def is_pandas_data(value: object) -> bool:
+    return _is_pandas(value, "DataFrame") or _is_pandas(value, "Series")
+
+
 def pandas_index(inputs: Any) -> Any:
-    return inputs.index if _is_pandas(inputs, "DataFrame") or _is_pandas(inputs, "Series") else None
+    return inputs.index if is_pandas_data(inputs) else None
+
+
+def name_of_texts(names: Sequence[str], column: str) -> str | None:
+    """Which of a table's columns a text model reads. One with no column takes "text"."""
+    if column in names:
+        return column
+    alike = (name for name in names if canonical(name) == canonical(column or "text"))
+    return next(alike, names[0] if len(names) == 1 and not column else None)
+
+
+def _text(value: object, column: str) -> str:
+    if is_pandas_data(value):
+        (value,) = _text_cells(_one_row(value), column)
+    if isinstance(value, str):
+        return str.__str__(value)  # protobuf and the tokenizer want no subclass
+    if not isinstance(value, os.PathLike):
+        raise InvalidInputError(
+            f"input: got {quoted(value)}; expected a text as a str, or the Path of a UTF-8 file"
+        )
+    try:
+        return _file_contents(value).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InvalidInputError(
+            f"input: can't read {value}: got the byte {error.object[error.start]:#04x}; expected "
+            "UTF-8. Save the file as UTF-8"
+        ) from None
+
+
+def _text_cells(table: Any, column: str) -> Any:
+    if table.ndim == 1:
+        return table
+    if (name := name_of_texts(names := column_names(table.columns), column)) is None:
+        raise InvalidInputError(
+            f"got the columns {listed(names, column)}; expected a text in "
+            f"{quoted(column or 'text')}. Pass the column of texts itself, as frame[name]"
+        )
+    return table.iloc[:, names.index(name)]
 
 
 def _row(cells: Mapping[Any, object]) -> Mapping[str, object]:
@@ -253,10 +304,10 @@ def column_names(labels: Any) -> list[str]:
     return list(map(str, labels))
 
 
-def _pandas_row(value: Any) -> Input:
+def _one_row(value: Any) -> Any:
     frame = value.to_frame().T if value.ndim == 1 else value
     if len(frame) != 1:
         raise InvalidInputError(
             f"input: got a DataFrame of {len(frame)} rows; expected one. predict_batch takes many"
         )
-    return next(iter(each_input(frame)))
+    return frame

@@ -91,6 +91,9 @@ def _read_input(value: object, message: pb.Input, where: str) -> int:
                 return 0
             case {"image": str(text)} if text.startswith("data:"):
                 raise InvalidInputError(f"{where}.image: got a data URL; expected its base64 alone")
+            case {"text": str(text), **rest} if not rest:
+                message.text = text
+                return 0
             case {"row": dict(row), **rest} if not rest:
                 message.row.SetInParent()
                 cells = message.row.fields

@@ -85,8 +85,8 @@ def intervention_message(given: Intervention) -> pb.Intervention:
     return message
 
 
-def input_message(given: Input | RawInput) -> pb.Input:
-    form, value = raw_input(given)
+def input_message(given: Input | RawInput, text_column: str | None = None) -> pb.Input:
+    form, value = raw_input(given, text_column)
     if form == "pixels":
         data, (height, width, channels) = value
         if len(data) > _MOST_RAW_BYTES:

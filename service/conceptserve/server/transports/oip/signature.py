@@ -47,6 +47,8 @@ _DECISION = _THRESHOLD | {
 
 
 def input_signature(spec: InputSpec) -> dict[str, Signature]:
+    if spec.varies_in_length:  # so callers can't fill the graph's tensor, and send its source
+        return {spec.kind: Signature("BYTES", (-1,))}
     return {spec.tensor_name: Signature(datatype_of(spec.dtype), (-1, *spec.shape))}
 
 
@@ -75,6 +77,8 @@ def output_signatures(manifest: Manifest) -> dict[str, Signature]:
     if grid := manifest.patch_grid:
         outputs["term_boxes"] = Signature("FP32", (-1, -1, 4), (*_TERMS, "box"))
         outputs[PATCH_SIMILARITIES] = Signature("FP32", (-1, concepts, grid.rows, grid.columns))
+    if manifest.has_spans:
+        outputs["term_spans"] = Signature("INT64", (-1, -1, 2), (*_TERMS, "span"))
     return outputs
 
 
@@ -88,7 +92,10 @@ def output_values(results: Sequence[BatchResult], signature: Signature) -> objec
     listed = np.arange(max(1, *counts)) < np.array(counts)[:, None]
     kind = object if datatype == "BYTES" else float
     padded = np.full((*listed.shape, *shape[2:]), _PADDING.get(datatype, 0), kind)
-    padded[listed] = np.array([*chain(*values)], kind).reshape(-1, *shape[2:])
+    items = [*chain(*values)]
+    if len(shape) > 2:  # a term that has no span looks like padding
+        items = [one or (_PADDING.get(datatype, 0),) * shape[2] for one in items]
+    padded[listed] = np.array(items, kind).reshape(-1, *shape[2:])
     return padded
 
 
