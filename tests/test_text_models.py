@@ -124,14 +124,11 @@ def test_groups_cover_every_text_once_within_their_limits(lengths):
         assert len(own) == 1 or len(own) * own.max() <= 1024
 
 
-def test_a_long_text_does_not_make_its_neighbours_long(text_models, monkeypatch):
+def test_a_long_text_does_not_make_its_neighbours_long(text_models):
     predictor, shapes = Predictor(open_bundle(text_models / "cbm"), "cpu"), []
-    real = predictor._session.run
-    monkeypatch.setattr(
-        predictor._session,
-        "run",
-        lambda batch, names: shapes.append(batch.shape) or real(batch, names),
-    )
+    session = predictor._session
+    real = session.run
+    session.run = lambda batch, names: shapes.append(batch.shape) or real(batch, names)
     conceptserve.LocalModel(predictor).predict_batch([FILLER, FILLER * 9, FILLER])
     assert shapes == [(2, 1, 7), (1, 2, 32)]
 

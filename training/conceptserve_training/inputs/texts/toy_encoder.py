@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import torch
+from safetensors.torch import save_file
 from transformers import BertConfig, BertModel, BertTokenizer
-from transformers.utils import logging
 
 
 def write_toy_encoder(folder: Path, words: Iterable[str]) -> Path:
@@ -23,11 +23,12 @@ def write_toy_encoder(folder: Path, words: Iterable[str]) -> Path:
         intermediate_size=64,
         max_position_embeddings=34,
     )
-    logging.disable_progress_bar()
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model = BertModel(config)
     model.embeddings.word_embeddings.weight.data *= 10  # so that a word outweighs its position
-    model.save_pretrained(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    config.to_json_file(folder / "config.json")  # `save_pretrained` writes only on the first rank
+    save_file(model.state_dict(), folder / "model.safetensors")
     BertTokenizer(vocab=ids).save_pretrained(folder)
     return folder
