@@ -36,6 +36,14 @@ def audit(
             help="Check that the boxes fall on these masks, each with the stem of its picture.",
         ),
     ] = None,
+    rewrites: Annotated[
+        str | None,
+        typer.Option(
+            metavar="COLUMN",
+            help="Rows with one value here are rewrites of one input: check that correcting a "
+            "concept predicts their effect. By default, the column of the model's --group.",
+        ),
+    ] = None,
     out: Annotated[
         Path | None,
         typer.Option(help="The card's .html file, or its folder; by default, beside the bundle."),
@@ -58,6 +66,7 @@ def audit(
     Examples:
       conceptserve audit exported/flowers photos/
       conceptserve audit exported/tiles photos/ --masks masks/
+      conceptserve audit exported/reviews reviews.csv --rewrites original
       conceptserve audit exported/loans loans.csv --protected sex --require 'auc>=0.8'
       conceptserve audit exported/cells cells.csv --require 'accuracy>=0.95' --require 'problems<=0'
     """
@@ -68,7 +77,7 @@ def audit(
     wanted = [parse(text) for text in require or ()]
     hints = hints_from(columns, decimal, sheet)
     card = auditing.audit(
-        bundle, data, split, out, effort, wanted, hints, protected or (), masks, thorough
+        bundle, data, split, out, effort, wanted, hints, protected or (), masks, thorough, rewrites
     )
     report = card.report
     if as_json:

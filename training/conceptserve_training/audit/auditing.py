@@ -19,8 +19,10 @@ from conceptserve_training import progress
 from conceptserve_training.audit.annotations import read_annotations
 from conceptserve_training.audit.card import render_card
 from conceptserve_training.audit.comparison import compare
+from conceptserve_training.audit.deletion import measure_deletion
 from conceptserve_training.audit.gallery import build_gallery
 from conceptserve_training.audit.groups import Groups, find_columns, group_by
+from conceptserve_training.audit.left_out import reasons_left_out
 from conceptserve_training.audit.mask_findings import location_checked
 from conceptserve_training.audit.masks import Masks, match_masks, measure_masks
 from conceptserve_training.audit.named import measure_named
@@ -28,6 +30,7 @@ from conceptserve_training.audit.patches import measure_patches
 from conceptserve_training.audit.protected import measure_protected
 from conceptserve_training.audit.report import Report
 from conceptserve_training.audit.requirements import Requirement, check
+from conceptserve_training.audit.rewrites import measure_rewrites, rewrites_column
 from conceptserve_training.audit.rivals import exported_split
 from conceptserve_training.audit.rule_list import measure_rules
 from conceptserve_training.audit.shortcuts import find_shortcuts
@@ -60,16 +63,19 @@ def audit(
     protected: Sequence[str] = (),
     masks: Path | None = None,
     thorough: bool = False,
+    rewrites: str | None = None,
 ) -> Card:
     opened = open_bundle(bundle)
     split, examples = read_split(opened, data, split, hints)
     page = _card_path(opened, out)
     columns = find_columns(protected, examples)
+    rewrites = rewrites_column(rewrites, examples, opened.manifest)
     marked = match_masks(masks, examples, opened.manifest) if masks else {}
     subject = Subject(opened, examples, effort, thorough)
     groups = [group_by(column, subject.data.examples) for column in columns]
     every_method = any(one.figure.startswith("comparison.") for one in requirements)
-    report = _measure(subject, data, split, len(examples), groups, marked, every_method)
+    report = _measure(subject, data, split, len(examples), groups, marked, every_method, rewrites)
+    report = dataclasses.replace(report, left_out=reasons_left_out(report, subject, rewrites))
     report = with_verdict(report, subject)
     report = dataclasses.replace(report, requirements=check(requirements, report))
     card = Card(report, page, page.with_suffix(".json"))
@@ -87,6 +93,7 @@ def _measure(
     groups: Sequence[Groups],
     masks: Masks,
     every_method: bool,
+    rewrites: str | None,
 ) -> Report:
     bundle, manifest = subject.bundle, subject.manifest
     patches = on_masks = unfamiliar = None
@@ -119,7 +126,9 @@ def _measure(
         location=location_checked(manifest, on_masks, patches),
         masks=on_masks,
         shortcuts=find_shortcuts(subject, data),
+        deletion=measure_deletion(subject) if manifest.has_spans else None,
         named=measure_named(subject) if manifest.named_concepts else None,
+        rewrites=measure_rewrites(subject, rewrites) if rewrites else None,
         rules=measure_rules(subject),
         protected=protected,
         learning_curves=read_curves(bundle),

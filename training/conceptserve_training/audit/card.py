@@ -9,6 +9,7 @@ from conceptserve.display.score_text import SCORE_NAMES, score_text
 from conceptserve.display.steps import amount
 from conceptserve_training.audit import plots
 from conceptserve_training.audit.masks import Masks
+from conceptserve_training.audit.quotes import Quotes
 from conceptserve_training.audit.report import Report
 from conceptserve_training.audit.subject import Subject
 from conceptserve_training.audit.summary import main_scores
@@ -46,6 +47,8 @@ def render_card(report: Report, subject: Subject, masks: Masks) -> str:
         plots=plots,
         masks=masks,
         thumbnails=Thumbnails(subject),
+        quotes=Quotes(subject),
+        gallery_sizes=subject.kind.gallery_sizes,
     )
 
 

@@ -37,9 +37,10 @@ class Comparison:
     methods: dict[str, MethodFigures]
 
 
-def compare(subject: Subject, every_method: bool = False) -> Comparison:
+def compare(subject: Subject, every_method: bool = False) -> Comparison | None:
     """A quick audit of large pictures skips the post-hoc methods, unless `every_method` is set."""
-    regions = subject.regions(side=4 if subject.kind.is_large else 7)
+    if not (regions := subject.regions(side=4 if subject.kind.is_large else 7)):
+        return None
     usual = int(np.clip(2000 // regions.count, 3, 20))
     examples = _examples(subject)[: subject.count(3, usual, quick=3, fewest=2)]
     # They take 180 passes for a picture where the terms take 18, and no verdict depends on them.

@@ -90,6 +90,8 @@ def build_gallery(subject: Subject) -> Gallery:
 
 def _dead(subject: Subject) -> np.ndarray:
     """Marks learned concepts that are used but nearly constant. Columns and rules aren't judged."""
+    if subject.concepts_are_words:
+        return np.zeros_like(subject.in_use)
     spread = subject.activations.std(0)
     is_learned = np.array([not (one.columns or one.rule) for one in subject.manifest.concepts])
     constant = (spread <= _DEAD_SPREAD * spread.max()) & (len(subject.data) >= _MIN_EXAMPLES)
@@ -106,6 +108,8 @@ def _originals(subject: Subject, alive: np.ndarray) -> dict[int, int]:
     manifest, peaks = subject.manifest, subject.outputs.get(PEAK_PATCHES)
     if manifest.term_order != "contribution" or len(subject.data) < _MIN_EXAMPLES:
         return {}  # a tree's nodes always correlate, and no two rules hold at once
+    if subject.concepts_are_words:
+        return {}
     centred = (subject.activations - subject.activations.mean(0)) * alive
     units = centred / np.linalg.norm(centred, axis=0).clip(min=1e-30)
     originals: dict[int, int] = {}

@@ -32,7 +32,7 @@ def find_columns(wanted: Sequence[str], examples: Sequence[Example]) -> list[str
     if wanted and examples[0].cells is None:
         raise InvalidInputError(
             f"--protected: got {quoted(wanted[0])}, but the data has no columns; expected a table. "
-            "List the images in a CSV file, with their paths, their labels and that column"
+            "List the examples in a CSV file, with their paths or texts, labels and that column"
         )
     return match_columns(wanted, list(examples[0].cells or ()), "--protected")
 

@@ -35,6 +35,23 @@ def estimate(values: np.ndarray) -> Estimate:
     return Estimate(len(values), *_interval(values, _RISK))
 
 
+def clustered_estimate(values: np.ndarray, clusters: np.ndarray) -> Estimate:
+    """For values that are independent only between clusters, so that these set the interval."""
+    mean, members = float(values.mean()), np.unique(clusters, return_inverse=True)[1]
+    sums = np.bincount(members, values - mean)
+    if (count := len(sums)) < 2:
+        return Estimate(len(values), mean, None, None)
+    variance = float(sums @ sums) * count / (count - 1) / len(values) ** 2
+    if values.dtype == bool:  # Wilson's, for as many independent values as vary this much
+        size = min(mean * (1 - mean) / variance, len(values)) if variance else count
+        square = float(stats.t.isf(_RISK / 2, count - 1)) ** 2 / size
+        middle = (mean + square / 2) / (1 + square)
+        margin = math.sqrt(square * mean * (1 - mean) + square**2 / 4) / (1 + square)
+        return Estimate(len(values), mean, max(middle - margin, 0), min(middle + margin, 1))
+    margin = float(stats.t.isf(_RISK / 2, count - 1)) * math.sqrt(variance)
+    return Estimate(len(values), mean, mean - margin, mean + margin)
+
+
 def widest_gap(groups: Mapping[str, np.ndarray], tests: int = 1) -> Gap | None:
     """Newcombe's interval, with Bonferroni's correction for having picked the extreme pair.
 

@@ -188,7 +188,8 @@ def _cross_validated_logits(
 
 def _occlusions(subject: Subject) -> np.ndarray:
     """Examples × regions × concepts: how far each activation moves when a region is removed."""
-    regions = subject.regions(side=8 if subject.kind.is_large else 7)
+    if not (regions := subject.regions(side=8 if subject.kind.is_large else 7)):
+        return np.zeros((0, 0, len(subject.manifest.concepts)))
     count = subject.kind.occluded_examples
     inputs = subject.data.inputs[: subject.count(count, count, quick=2)]
     each = counted("audit: occlusion", list(inputs))

@@ -48,7 +48,9 @@ def measure_patches(
     cells = peaks[examples, top]
     count = min(subject.count(20, 200, quick=20, fewest=10), len(examples))
     compressed = min(subject.count(20, 200, quick=10, fewest=3), count)
-    blank, random = subject.regions(side=1).blank, np.random.default_rng(0)
+    regions = subject.regions(side=1)
+    assert regions is not None
+    blank, random = regions.blank, np.random.default_rng(0)
     similarity = subject.activations[examples[:count], top[:count]]
     lost, changed = np.zeros((2, count, 2 + len(_QUALITIES)))
     for row in counted("audit: patches", range(count)):

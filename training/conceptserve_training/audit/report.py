@@ -5,11 +5,13 @@ from typing import Literal
 
 from conceptserve.bundle.manifest import TaskName
 from conceptserve_training.audit.comparison import Comparison
+from conceptserve_training.audit.deletion import DeletionFigures
 from conceptserve_training.audit.gallery import Gallery
 from conceptserve_training.audit.masks import MaskFigures
 from conceptserve_training.audit.named import NamedFigures
 from conceptserve_training.audit.patches import PatchFigures
 from conceptserve_training.audit.protected import ProtectedFigures
+from conceptserve_training.audit.rewrites import RewriteFigures
 from conceptserve_training.audit.rule_list import RuleFigures
 from conceptserve_training.audit.shortcuts import Shortcut
 from conceptserve_training.audit.terms import RelevanceFigures, TermsNeeded
@@ -59,6 +61,7 @@ class Report:
     cautions: int = 0
     findings: list[Finding] = field(default_factory=list)
     requirements: list[Outcome] = field(default_factory=list)
+    left_out: dict[str, str] = field(default_factory=dict)  # by part: why it wasn't measured
 
     task: TaskName
     positive: str | None
@@ -97,14 +100,16 @@ class Report:
     classes: dict[str, ClassFigures]
     calibration: list[CalibrationBin]
     terms_needed: TermsNeeded
-    comparison: Comparison
+    comparison: Comparison | None
     relevances: RelevanceFigures | None
     unnamed_share: float | None
     patches: PatchFigures | None
     location: Location | None = None
     masks: MaskFigures | None = None
     shortcuts: list[Shortcut] | None = None
+    deletion: DeletionFigures | None = None
     named: NamedFigures | None
+    rewrites: RewriteFigures | None = None
     rules: list[RuleFigures]
     protected: dict[str, ProtectedFigures]  # by column
     learning_curves: list[Epoch]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from conceptserve.bundle.manifest import ImageSpec, Manifest
+from conceptserve.bundle.manifest import Manifest
 from conceptserve_training.audit.report import Finding, Report
 from conceptserve_training.audit.subject import Subject
 
@@ -24,10 +24,7 @@ def check_rivals(report: Report, subject: Subject) -> Iterator[Finding]:
     manifest, words, own = subject.manifest, subject.target.score_in_words, report.exported_score
     if own is None:
         return
-    has_backbone, split = (
-        isinstance(manifest.input, ImageSpec),
-        exported_split(manifest, report.score),
-    )
+    has_backbone, split = not subject.kind.has_columns, exported_split(manifest, report.score)
     count = manifest.provenance.examples.get(split, 0)
     allowed = manifest.metrics.get(f"{split}_true_concepts_{report.score}")
     for check, name, theirs in (

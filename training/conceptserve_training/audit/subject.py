@@ -12,6 +12,7 @@ from conceptserve.bundle.manifest import (
     LOGITS,
     PATCH_SIMILARITIES,
     RELEVANCES,
+    TOKEN_SPANS,
     TableSpec,
 )
 from conceptserve.bundle.reading import Bundle
@@ -21,7 +22,7 @@ from conceptserve.predictor import Predictor
 from conceptserve.runtime.sessions import Outputs
 from conceptserve_training import progress
 from conceptserve_training.data.dataset import Example
-from conceptserve_training.evaluation.outputs import all_outputs, max_examples_in_memory
+from conceptserve_training.evaluation.outputs import Inputs, all_outputs, max_examples_in_memory
 from conceptserve_training.inputs.encoding import encode
 from conceptserve_training.inputs.regions import Regions
 from conceptserve_training.inputs.registry import input_kind
@@ -49,7 +50,7 @@ class Subject:
         self.kind = input_kind(spec)
         self.columns = spec.columns if isinstance(spec, TableSpec) else ()
         self.target = target_for(self.manifest.target, self.manifest.classes)
-        wanted = int((600 if self.kind.is_large else 20_000) * max(effort, 1))
+        wanted = int(self.kind.audited_examples * max(effort, 1))
         order = np.random.default_rng(0).permutation(len(examples))
         order = order[: min(wanted, max_examples_in_memory(self.manifest))]
         self.data = encode([examples[i] for i in order], spec, self.target)
@@ -63,11 +64,15 @@ class Subject:
         self.labels, self.activations = self.data.labels, self.outputs[ACTIVATIONS]
         self.explained, self._against = self.target.explained(self.outputs[LOGITS])
         self.contributions = self.terms(self.outputs, self.explained)  # examples × concepts
+        self.directions = self._directions()
         self.in_use = (self.outputs[RELEVANCES] != 0).any((0, 1))  # concepts
         self.found = self._found()
         self.shapes = self._predictor.shapes
         # A table of scores gives each class its own, but only from the concept's own columns.
         self.has_learned_relevances = not (self.manifest.fixed_relevances or self.shapes)
+        # Each then only says whether a text has some word, as a column says what a row has.
+        self.concepts_are_words = self.manifest.has_spans and not self.manifest.named_concepts
+        self.concepts_are_words &= all(one.measure == "presence" for one in self.manifest.concepts)
 
     def count(self, large: int, small: int, quick: float = math.inf, fewest: int = 1) -> int:
         """How many examples a slow check uses, given its defaults for large and small inputs.
@@ -80,8 +85,8 @@ class Subject:
             usual = large if self.thorough else int(np.clip(affordable, fewest, large))
         return min(math.ceil(self._effort * usual), len(self.data))
 
-    def run(self, inputs: np.ndarray) -> Outputs:
-        return all_outputs(self._predictor, inputs)
+    def run(self, inputs: Inputs, title: str = "") -> Outputs:
+        return all_outputs(self._predictor, inputs, title)
 
     def _predict(self) -> Outputs:
         """The one pass over all the examples. Keeping every map would take too much memory."""
@@ -101,20 +106,28 @@ class Subject:
         with progress.bar("audit: predict", total) as bar:
             return all_outputs(self._predictor, self.data.inputs, compute=compute)
 
+    def _directions(self) -> np.ndarray:
+        """For each example: 1 if positive terms favour its answer, and −1 if negative ones do."""
+        if not self.target.has_probabilities:
+            return np.where(self.contributions.sum(1) < 0, -1, 1)
+        # A positive class is explained even where it isn't predicted, and then a low term decides.
+        return np.where(self.target.reply(self.outputs[LOGITS])[0] == self.explained, 1, -1)
+
     def _found(self) -> np.ndarray:
         """Examples × concepts. A prototype at or below zero matched nowhere, so its box is noise.
 
         That doesn't hold for one that was never above zero in training, such as minus a distance.
         """
-        if not self.manifest.patch_grid:
+        if not (self.manifest.patch_grid or self.manifest.has_spans):
             return np.ones(self.activations.shape, bool)
         is_negative = [bool(c.seen and c.seen[1] <= 0) for c in self.manifest.concepts]
         found: np.ndarray = np.where(is_negative, self.activations != 0, self.activations > 0)
         return found
 
-    def regions(self, side: int) -> Regions:
+    def regions(self, side: int) -> Regions | None:
         """Where a missing value is evidence, a removed one becomes a value that isn't."""
-        regions = self.kind.regions(self.data.inputs, side)
+        if not (regions := self.kind.regions(self.data.inputs, side)):
+            return None
         blank = regions.blank.copy()
         for index, column in enumerate(self.columns):
             if column.has_missing_level:  # the mean itself marks a missing number
@@ -155,14 +168,19 @@ class Subject:
         matches: np.ndarray = top[self.found[top, concept]]
         return matches
 
-    def decisive_terms(self) -> tuple[np.ndarray, np.ndarray]:
+    def passage(self, example: int, concept: int) -> tuple[int, int] | None:
+        """The span that a reply gives this term, in code points."""
+        if not self.manifest.has_spans:
+            return None
+        text = self.kind.tokenized(self.data.examples[example])
+        return text.passage(*self.outputs[TOKEN_SPANS][example, concept].tolist()) if text else None
+
+    def decisive_terms(self, among: np.ndarray | bool = True) -> tuple[np.ndarray, np.ndarray]:
         """The examples in which something found favours the answer, and the largest such term.
 
         A normal class has none: its evidence is that nothing was found.
         """
-        # A positive class is explained even where it isn't predicted, and then a low term decides.
-        is_predicted = self.target.reply(self.outputs[LOGITS])[0] == self.explained
-        support = np.where(is_predicted[:, None], self.contributions, -self.contributions)
-        support = np.where(self.found & (support * self.activations > 0), support, -np.inf)
+        support = self.contributions * self.directions[:, None].astype(np.float32)
+        support = np.where(self.found & among & (support * self.activations > 0), support, -np.inf)
         examples = np.flatnonzero(np.isfinite(support).any(1))
         return examples, support[examples].argmax(1)

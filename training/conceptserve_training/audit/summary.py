@@ -4,10 +4,12 @@ from collections.abc import Iterator
 
 from conceptserve.bundle.manifest import TargetSpec
 from conceptserve.display.score_text import SCORE_NAMES, headline_scores, score_text, table_lines
+from conceptserve_training.audit.deletion import DeletionFigures
 from conceptserve_training.audit.intervals import Estimate
 from conceptserve_training.audit.masks import Hits
 from conceptserve_training.audit.protected import ProtectedFigures
 from conceptserve_training.audit.report import Report
+from conceptserve_training.audit.rewrites import RewriteFigures
 
 _MAX_MEASURES = 16  # the card has them all
 
@@ -33,10 +35,44 @@ def summary_lines(report: Report) -> Iterator[str]:
         yield "On the marked region, among right answers, with 95% intervals:"
         groups = [("all", report.masks.overall), *report.masks.classes.items()]
         yield from (f"  {line}" for line in _mask_lines(groups))
+    if deletion := report.deletion:
+        yield f"The drop on deleting a passage, in {deletion.examples} texts, with 95% intervals:"
+        yield from (f"  {line}" for line in _deletion_lines(deletion, report.task == "regression"))
+    if rewrites := report.rewrites:
+        yield f"Corrections against the real rewrites that {rewrites.column!r} links:"
+        yield from (f"  {line}" for line in _rewrite_lines(rewrites))
     yield report.headline
     yield from (f"  {finding.level}: {finding.message}" for finding in report.findings)
     if report.location and not report.location.checked:
         yield report.location.note
+    yield from (
+        report.left_out[part] for part in ("deletion", "rewrites") if part in report.left_out
+    )
+
+
+def _deletion_lines(deletion: DeletionFigures, is_number: bool) -> Iterator[str]:
+    def shown(one: Estimate, form: str) -> str:
+        interval = "" if one.low is None else f" ({one.low:{form}} to {one.high:{form}})"
+        return f"{one.value:{form}}{interval}"
+
+    rows = [["", "highlighted", "random", "highlighted matters more"]]
+    answer = "prediction" if is_number else "probability"
+    for name, drops in (("activation", deletion.activation), (answer, deletion.answer)):
+        means = (shown(one, "z.3f") for one in (drops.highlighted, drops.random))
+        rows.append([name, *means, shown(drops.matters_more, ".0%")])
+    return _aligned(rows)
+
+
+def _rewrite_lines(rewrites: RewriteFigures) -> Iterator[str]:
+    rows = [["", "pairs", "error", "if no change", "cosine", "moves as the label does"]]
+    named = [(repr(name), effects) for name, effects in rewrites.concepts.items()]
+    for name, one in [("all", rewrites.overall), *named[:_MAX_MEASURES]]:
+        means = (f"{own.value:z.3f}" for own in (one.error, one.error_of_no_change, one.cosine))
+        direction = f"{one.label_direction.value:.0%}" if one.label_direction else "–"
+        rows.append([name, str(one.pairs), *means, direction])
+    yield from _aligned(rows if rewrites.overall.label_direction else [row[:-1] for row in rows])
+    if len(named) > _MAX_MEASURES:
+        yield "The card has every concept."
 
 
 def _mask_lines(groups: list[tuple[str, Hits]]) -> Iterator[str]:

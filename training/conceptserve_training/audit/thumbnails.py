@@ -38,6 +38,8 @@ class Thumbnails:
     def exemplars(self, entry: Entry) -> Iterator[Thumbnail]:
         concept = self._subject.manifest.concepts[entry.id]
         for rank, exemplar in enumerate(concept.exemplars):
+            if exemplar.text is not None:  # `Quotes` shows it
+                continue
             caption = "synthetic" if exemplar.synthetic else exemplar.label
             if exemplar.image is None:
                 yield Thumbnail(f"{self._cells(concept, exemplar)} ({caption})")

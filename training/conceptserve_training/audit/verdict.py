@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from conceptserve.bundle.manifest import Manifest
 from conceptserve.errors import listed
+from conceptserve_training.audit.deletion import DeletionFigures
 from conceptserve_training.audit.mask_findings import check_masks
 from conceptserve_training.audit.named import ConceptFigures, NamedFigures
 from conceptserve_training.audit.patches import PatchFigures
@@ -32,6 +33,7 @@ def with_verdict(report: Report, subject: Subject) -> Report:
     findings += _check_relevances(report, target)
     findings += _check_gallery(report, manifest)
     findings += _check_patches(report.patches) if report.patches else ()
+    findings += _check_deletion(report.deletion) if report.deletion else ()
     findings += check_masks(report.masks) if report.masks else ()
     findings += _check_named(report.named, manifest, target) if report.named else ()
     findings += _check_model_labelled(report.named, manifest)
@@ -88,6 +90,8 @@ def _check_reliability(report: Report) -> Iterator[Finding]:
     if (share := report.unfamiliar_share or 0) > 0.2:
         message = f"{share:.0%} of these examples are unlike the training data; about 5% is usual."
         yield _finding("unfamiliar", message)
+    if not report.comparison:
+        return
     terms = report.comparison.methods["terms"]
     faithfulness, error = terms.faithfulness, terms.faithfulness_error
     if faithfulness is not None and error is not None and faithfulness + 2 * error < 0.5:
@@ -155,6 +159,24 @@ def _check_patches(patches: PatchFigures) -> Iterator[Finding]:
     if (purity := patches.part_purity) and purity.patches < 0.5:
         message = f"Each prototype matches several parts: their purity is {purity.patches:.2f}."
         yield _finding("purity", message)
+
+
+def _check_deletion(deletion: DeletionFigures) -> Iterator[Finding]:
+    """It is a problem only if the passages don't even show what their own terms respond to."""
+    for name, drops in (
+        ("its term's activation", deletion.activation),
+        ("the answer", deletion.answer),
+    ):
+        if (drops.difference.low or 0) <= 0:
+            message = (
+                "The highlighted passages aren't clearly better than random ones: in "
+                f"{deletion.examples} texts, deleting one lowers {name} by "
+                f"{drops.highlighted.value:z.3g}, and deleting as many words elsewhere lowers it "
+                f"by {drops.random.value:z.3g}."
+            )
+            is_no_better = (deletion.activation.difference.low or 0) <= 0
+            yield _finding("deletion", message, is_no_better and deletion.examples >= _MIN_EXAMPLES)
+            return
 
 
 def _check_named(named: NamedFigures, manifest: Manifest, target: Target) -> Iterator[Finding]:

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from conceptserve.bundle.manifest import InputSpec, PatchGrid
+from conceptserve.inputs.texts import TokenizedText
 from conceptserve_training.data.dataset import Dataset, Example
 from conceptserve_training.data.disk_array import DiskArray
 from conceptserve_training.inputs.regions import Regions
@@ -44,8 +45,10 @@ class InputKind(ABC, Generic[Spec]):
     """
 
     has_columns: ClassVar[bool]  # whether an input consists of named values that a person can read
-    occluded_examples: ClassVar[int]  # how many the audit uses to find what a concept depends on
     card_text: ClassVar[Mapping[str, str]]  # the phrases of the model card that depend on the kind
+    occluded_examples: ClassVar[int] = 0  # how many the audit removes `regions` from, by concept
+    # How many concepts the card shows at once, and how many in all. None shows every one.
+    gallery_sizes: ClassVar[tuple[int, int] | None] = None
     default_labeller: ClassVar[str] = ""  # the model for `phrase_scores`, if this kind has one
 
     is_large = False  # true for photos: their features are cached, and the audit uses fewer
@@ -124,13 +127,25 @@ class InputKind(ABC, Generic[Spec]):
 
     # Auditing
 
-    @abstractmethod
-    def regions(self, inputs: DiskArray, side: int) -> Regions:
-        """The parts of an input that the audit removes. A grid has `side` cells each way."""
+    @property
+    def audited_examples(self) -> int:
+        """The most that an audit runs the model on, at its usual effort."""
+        return 600 if self.is_large else 20_000
 
-    @abstractmethod
+    def regions(self, inputs: DiskArray, side: int) -> Regions | None:
+        """The parts of an input that the audit removes, if all inputs have the same ones.
+
+        A grid has `side` cells each way.
+        """
+        return None
+
     def summarise_occlusion(self, changes: np.ndarray) -> tuple[OcclusionMaps, dict[str, float]]:
         """From examples × regions, either a map for each example or the top columns' shares."""
+        return [], {}
+
+    def tokenized(self, example: Example) -> TokenizedText | None:
+        """What turns the model's token spans into passages, if the example is a text."""
+        return None
 
     def picture(self, example: Example, side: int) -> tuple[Image.Image, tuple[int, int]] | None:
         """A picture of at least `side` pixels for the model card, and the input's full size."""

@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 
 from conceptserve.bundle.manifest import TextSpec
-from conceptserve.errors import InvalidInputError
-from conceptserve.inputs.texts import TextReader
+from conceptserve.errors import InvalidInputError, listed
+from conceptserve.inputs.texts import TextReader, TokenizedText
 from conceptserve.padding import stacked
 from conceptserve_training import progress
 from conceptserve_training.data.dataset import Dataset, Example
 from conceptserve_training.data.disk_array import DiskArray
-from conceptserve_training.inputs.kind import InputKind, OcclusionMaps, Place, TokenSpan
-from conceptserve_training.inputs.regions import Regions
+from conceptserve_training.inputs.kind import InputKind, Place, TokenSpan
 from conceptserve_training.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -22,7 +21,9 @@ if TYPE_CHECKING:
 
     from conceptserve_training.networks.trunks import Trunk
 
+_LABELLER_REVISION = "c9a2bfebc254878aee8c3aca9e6844d5bbb102d1"
 _SAMPLE = 2000  # texts, from which the mean length is estimated
+_AUDITED_TOKENS = 200_000  # which a small encoder reads in about a minute on one core
 _CONTEXT = 150  # characters of an exemplar on either side of its passage
 _TOY_FILLERS = ("the", "a", "line", "was", "drawn", "here", "on", "paper")
 _TOY_WORDS = ("narrow", "wide", "flat", "short", "tall")
@@ -30,8 +31,19 @@ _TOY_WORDS = ("narrow", "wide", "flat", "short", "tall")
 
 class TextKind(InputKind[TextSpec]):
     has_columns = False
-    occluded_examples = 3
-    card_text: ClassVar[Mapping[str, str]] = {}
+    default_labeller = "sentence-transformers/paraphrase-MiniLM-L6-v2"
+    gallery_sizes = (20, 300)
+    card_text: ClassVar[Mapping[str, str]] = {
+        "gallery": "Each has its exemplars from training and its strongest matches among the "
+        "audited texts, with their labels and with any passage highlighted.",
+        "occlusion": "The gallery shows the passages behind each concept's values.",
+        "no_comparison": "The terms aren't compared with LIME, SHAP or gradients, nor tested for "
+        "stability. Those checks need inputs that all have the same parts and can be changed by a "
+        "little, which texts don't.",
+        "no_shortcuts": "There is no search for shortcuts, since it looks for marks in pictures. "
+        "Look in the gallery for names, signatures and boilerplate.",
+        "no_deletion": "There is no check by deletion, since this model highlights no passages.",
+    }
 
     def __init__(self, spec: TextSpec) -> None:
         super().__init__(spec)
@@ -56,6 +68,11 @@ class TextKind(InputKind[TextSpec]):
         return self.reader.read(text_of(example)).tensor
 
     def describe(self, dataset: Dataset) -> None:
+        if others := dataset.splits["train"].examples[0].cells:
+            progress.say(
+                f"The input is the text in {self.spec.column!r}. The other columns are not inputs: "
+                f"{listed(others)}."
+            )
         windows = np.array([block.shape[1] for block in dataset.splits["train"].inputs.blocks()])
         long = f" {(windows > 1).sum()} are read in windows of {self.spec.window}."
         long *= bool((windows > 1).any())
@@ -93,6 +110,15 @@ class TextKind(InputKind[TextSpec]):
             )
         return TextTrunk(self.spec, recipe)
 
+    def phrase_scores(
+        self, examples: Sequence[Example], phrases: Sequence[str], labeller: str, device: str
+    ) -> np.ndarray:
+        from conceptserve_training.inputs.texts.labellers import phrase_scores
+
+        if labeller == self.default_labeller:
+            labeller += f"@{_LABELLER_REVISION}"
+        return phrase_scores(list(map(text_of, examples)), phrases, labeller, device)
+
     def synthetic_inputs(self, count: int, random: np.random.Generator) -> np.ndarray:
         """Random tokens. The last input fills several windows, if the model has such short ones."""
         tokenizer, lengths = self.reader.tokenizer, [*range(3, count + 2), 300]
@@ -116,11 +142,12 @@ class TextKind(InputKind[TextSpec]):
         samples = tuple(map(text_of, replayed))
         return self.spec.model_copy(update={"samples": samples, "encoder": {}})
 
-    def regions(self, inputs: DiskArray, side: int) -> Regions:
-        raise NotImplementedError
+    @property
+    def audited_examples(self) -> int:
+        return int(np.clip(_AUDITED_TOKENS / max(self.spec.mean_tokens, 1), 300, 10_000))
 
-    def summarise_occlusion(self, changes: np.ndarray) -> tuple[OcclusionMaps, dict[str, float]]:
-        raise NotImplementedError
+    def tokenized(self, example: Example) -> TokenizedText:
+        return self.reader.read(text_of(example))
 
 
 def text_of(example: Example) -> str:
