@@ -124,7 +124,7 @@ def train(
         settings["phrases"] = list(map(str, parse_phrases(list(concept_names), "concept_names")))
     data = Path(data).resolve() if isinstance(data, str | os.PathLike) else data
     if old := _earlier_version(from_bundle):
-        settings = inherited_settings(old, family_type, settings)
+        settings = inherited_settings(old, family_type, settings, data)
         name, label = old.name if name is None else name, label or inherited_label(old, data)
     hints, place = Hints(tuple(columns), decimal), choose_device(device)
     name = checked_name(_default_name(data) if name is None else name)

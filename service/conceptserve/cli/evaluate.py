@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from conceptserve.cli.table_options import Columns, DecimalMark, Sheet, hints_from
+from conceptserve.cli.table_options import Columns, DecimalMark, Sheet, Text, hints_from
 from conceptserve.cli.training import AsJson, BundlePath, Data, Device
 from conceptserve.display.score_text import score_lines, table_lines
 from conceptserve.errors import InvalidInputError
@@ -31,6 +31,7 @@ def evaluate(
     columns: Columns = None,
     decimal: DecimalMark = None,
     sheet: Sheet = None,
+    text: Text = None,
     device: Device = "auto",
     as_json: AsJson = False,
 ) -> None:
@@ -44,7 +45,7 @@ def evaluate(
 
     from conceptserve_training.evaluation import evaluating
 
-    hints = hints_from(columns, decimal, sheet)
+    hints = hints_from(columns, decimal, sheet, text)
     if ways:
         result = evaluating.evaluate_few_shot(bundle, data, split, device, ways, shots or 1, hints)
     elif shots:

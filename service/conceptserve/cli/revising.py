@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from conceptserve.cli.table_options import Columns, DecimalMark, Sheet, hints_from
+from conceptserve.cli.table_options import Columns, DecimalMark, Sheet, Text, hints_from
 from conceptserve.cli.training import AsJson, BundlePath, Data, needing_the_train_extra
 from conceptserve.display.score_text import headline_scores, score_text
 from conceptserve.errors import InvalidInputError
@@ -22,26 +22,35 @@ Out = Annotated[Path | None, typer.Option(help="Write to OUT/NAME/VERSION, not b
 def enroll(
     bundle: Annotated[Path, typer.Argument(help="A protonet's bundle, or its model's folder.")],
     label: Annotated[str, typer.Argument(metavar="CLASS", help="The new class's name.")],
-    images: Annotated[list[Path], typer.Argument(help="A few images of it, or their folder.")],
+    examples: Annotated[
+        list[str],
+        typer.Argument(
+            help="A few images of it, or their folder. For a text model: sentences, a table, or "
+            ".txt files."
+        ),
+    ],
+    text: Text = None,
     out: Out = None,
-    exemplars: Annotated[bool, typer.Option(help="Keep up to five images as exemplars.")] = True,
+    exemplars: Annotated[bool, typer.Option(help="Keep up to five of them as exemplars.")] = True,
     as_json: AsJson = False,
 ) -> None:
-    """Add a class to a protonet from a few images.
+    """Add a class to a protonet from a few images or texts.
 
     This writes the model's next version, and needs no training.
 
     \b
-    Example:
+    Examples:
       conceptserve enroll exported/flowers orchid photos/orchid/
+      conceptserve enroll exported/tickets moving "I have moved" "Please change my address"
     """
     with needing_the_train_extra():
         from conceptserve_training.revise import enrolment
-    result = enrolment.enroll(bundle, label, images, out, exemplars)
+    result = enrolment.enroll(bundle, label, examples, out, exemplars, text)
     if as_json:
         typer.echo(json.dumps(dataclasses.asdict(result), default=str))
         return
-    typer.echo(f"Wrote {result.bundle}, with {result.label!r} from {result.images} images.")
+    count = f"{result.texts} texts" if result.texts else f"{result.images} images"
+    typer.echo(f"Wrote {result.bundle}, with {result.label!r} from {count}.")
     if result.recognised is not None:
         typer.echo(f"  With leave-one-out, {result.recognised} of them are recognised.")
     typer.echo(f"  The class most like it is {result.nearest_class!r}.")
@@ -126,6 +135,7 @@ def disable(
     columns: Columns = None,
     decimal: DecimalMark = None,
     sheet: Sheet = None,
+    text: Text = None,
     out: Out = None,
     as_json: AsJson = False,
 ) -> None:
@@ -140,7 +150,9 @@ def disable(
     """
     with needing_the_train_extra():
         from conceptserve_training.revise import disabling
-    result = disabling.disable(bundle, data, concepts, out, hints_from(columns, decimal, sheet))
+    result = disabling.disable(
+        bundle, data, concepts, out, hints_from(columns, decimal, sheet, text)
+    )
     if as_json:
         target = result.target.model_dump(include={"task", "positive", "thresholds", "interval"})
         typer.echo(json.dumps(dataclasses.asdict(result) | {"target": target}, default=str))

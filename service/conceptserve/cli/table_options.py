@@ -20,6 +20,10 @@ DecimalMark = Annotated[
 Sheet = Annotated[
     str | None, typer.Option(metavar="NAME", help="A workbook's sheet; by default, the first.")
 ]
+Text = Annotated[
+    str | None,
+    typer.Option(metavar="COLUMN", help="The column of texts; by default, the one in training."),
+]
 Types = Annotated[
     str | None,
     typer.Option(
@@ -58,7 +62,9 @@ def by_column(text: str | None, flag: str, expected: str) -> dict[str, str] | No
     return {name.strip(): value.strip().lower() for name, _, value in pairs}
 
 
-def hints_from(columns: str | None, decimal: DecimalMark, sheet: str | None = None) -> "Hints":
+def hints_from(
+    columns: str | None, decimal: DecimalMark, sheet: str | None = None, text: str | None = None
+) -> "Hints":
     from conceptserve.tables.table import Hints
 
-    return Hints(names_in(columns), decimal, sheet)
+    return Hints(names_in(columns), decimal, sheet, text)

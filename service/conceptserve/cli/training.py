@@ -23,7 +23,10 @@ Exemplars = Annotated[bool, typer.Option(help="Store training examples to illust
 AsJson = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
 BundlePath = Annotated[Path, typer.Argument(help="A bundle, or a model's folder.")]
 Data = Annotated[
-    Path, typer.Argument(help="A table, a table of image paths, class folders, or IDX files.")
+    Path,
+    typer.Argument(
+        help="A table, a table of image paths, class folders of images or .txt files, or IDX files."
+    ),
 ]
 Device = Annotated[DeviceChoice, typer.Option(help="Where to run the model.")]
 FromBundle = Annotated[
@@ -43,7 +46,8 @@ def train(
         str,
         typer.Argument(
             help="For tables: gam, rules, linear, tree, senn or cbm. For images: protopnet, "
-            "protonet, pcn, senn, cbm or whitening."
+            "protonet, pcn, senn, cbm or whitening. For text: linear, cbm, protopnet or "
+            "protonet."
         ),
     ],
     data: Data,
@@ -150,6 +154,7 @@ def train(
       conceptserve train senn patients.csv --label diagnosis --set robustness=0.3
       conceptserve train cbm cells/labels.csv --concepts nucleus,granules --baseline
       conceptserve train cbm birds/ --concept-names phrases.txt
+      conceptserve train protopnet tickets.csv --text message --label team
       conceptserve train protopnet more-photos/ --from exported/flowers
     """
     settings = dict(map(_parse_assignment, assignments or []))

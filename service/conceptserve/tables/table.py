@@ -39,6 +39,8 @@ class Hints:
     decimal: Decimal | None = None
     # Written only if it is set, since a checkpoint's hints can be part of a run's hash.
     sheet: Annotated[str | None, Field(exclude_if=lambda sheet: sheet is None)] = None
+    # The column of texts, if it differs from the one that the model was trained on.
+    text: Annotated[str | None, Field(exclude_if=lambda text: text is None)] = None
 
 
 NO_HINTS = Hints()

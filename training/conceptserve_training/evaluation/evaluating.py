@@ -83,7 +83,7 @@ def evaluate_few_shot(
     split, examples, trained_on = choose_split(opened, data, split, hints, fewest=math.inf)
     names = distinct_values((example.label for example in examples), canonical_label)
     encoded = encode(examples, opened.manifest.input, Classification(TargetSpec(), sorted(names)))
-    classes = usable_classes(encoded.labels, ways, shots)
+    classes = usable_classes(encoded.labels, ways, shots, opened.manifest.input.kind)
     embeddings = on_device(device, opened, lambda chosen: embed(opened, encoded.inputs, chosen))
     accuracies = episode_accuracies(embeddings, classes, ways, shots)
     known = set(map(canonical, opened.manifest.classes))

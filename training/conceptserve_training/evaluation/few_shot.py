@@ -21,13 +21,15 @@ class FewShotScores:
     interval: float  # half the width of the 95% interval, for these classes
 
 
-def usable_classes(labels: np.ndarray, ways: int, shots: int) -> list[np.ndarray]:
+def usable_classes(
+    labels: np.ndarray, ways: int, shots: int, kind: str = "image"
+) -> list[np.ndarray]:
     """The examples' indices by class, for the classes with more than `shots` examples."""
     members = np.split(labels.argsort(kind="stable"), np.bincount(labels).cumsum()[:-1])
     usable = [examples for examples in members if len(examples) > shots]
     if len(usable) < ways:
         raise InvalidInputError(
-            f"got {len(usable)} classes with more than {shots} images; expected at least {ways}. "
+            f"got {len(usable)} classes with more than {shots} {kind}s; expected at least {ways}. "
             "Lower --ways or --shots"
         )
     return usable

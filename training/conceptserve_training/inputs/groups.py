@@ -1,6 +1,7 @@
 """Which examples must stay in one split, and in what order the examples happened."""
 
 import math
+import unicodedata
 from collections.abc import Hashable, Iterable, Sequence
 from pathlib import Path
 
@@ -52,8 +53,11 @@ def copy_ids(examples: Sequence[Example], recipe: Recipe) -> np.ndarray | None:
     """An id that copies of one row or image file share. None if there are hardly any copies.
 
     With a few columns of few values, rows are equal by coincidence, and so will new rows be. Those
-    are not copies.
+    are not copies. Texts are copies if they differ only in case and spacing, however few they are.
     """
+    if isinstance(examples[0].content, str):
+        ids = _ids(_plain(str(example.content)) for example in examples)
+        return ids if ids.max() + 1 < len(ids) else None
     if isinstance(examples[0].content, Path):
         ids = _ids(str(example.content) for example in examples)
     elif examples[0].cells:
@@ -123,6 +127,10 @@ def _equal_rows(examples: Sequence[Example], recipe: Recipe) -> np.ndarray:
         equals * log_expected < math.log(_MAX_CHANCE)
     )
     return _ids(np.where(is_copy, ids, -1 - np.arange(count)).tolist())
+
+
+def _plain(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
 
 
 def _value(text: str) -> Hashable:

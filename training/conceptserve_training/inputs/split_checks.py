@@ -43,6 +43,9 @@ def describe_splits(splits: Splits, recipe: Recipe) -> None:
     if isinstance(examples[0].content, Mapping):  # images have a check of their own
         ids = copy_ids(examples, recipe)
         _warn_of_overlap(splits, ids, "are copies of training rows", "Keep one of each", _MIN_SHARE)
+    elif isinstance(examples[0].content, str):
+        ids = copy_ids(examples, recipe)
+        _warn_of_overlap(splits, ids, "are copies of training texts", "Keep one of each", 0)
     else:
         _warn_of_similar(splits, recipe)
 

@@ -148,7 +148,9 @@ def _strata(examples: Sequence[Example], groups: np.ndarray, recipe: Recipe) -> 
     if (count := int(groups.max()) + 1) == len(examples):
         return [groups[own].tolist() for own in members.values()]
     # Nobody asked for groups of near copies, so they must never cost a class its training examples.
-    by_class = recipe.group_similar and recipe.group is None and recipe.task == "classification"
+    # Nor must a text's copies, which are grouped even if there is only one.
+    are_unasked = recipe.group_similar or isinstance(examples[0].content, str)
+    by_class = are_unasked and recipe.group is None and recipe.task == "classification"
     if count < _GROUPS_PER_STRATUM * len(members) and not by_class:
         return [list(range(count))]
     strata, is_free = [], np.ones(count, bool)

@@ -34,6 +34,7 @@ from conceptserve_training.inputs.phrase_labels import add_phrase_labels
 from conceptserve_training.inputs.registry import KINDS
 from conceptserve_training.inputs.split_checks import describe_splits
 from conceptserve_training.inputs.splits import split_examples, with_split_settings
+from conceptserve_training.inputs.tables.free_text import free_text_advice
 from conceptserve_training.loop.checkpoint import Checkpoint, load_state, read_checkpoint, rebuild
 from conceptserve_training.recipe import Recipe
 from conceptserve_training.targets.registry import target_for, target_type
@@ -41,6 +42,10 @@ from conceptserve_training.targets.registry import target_for, target_type
 _GROUPINGS = ("group_copies", "group_similar")
 _SPLIT_SETTINGS = ("seed", "val_fraction", "test_fraction", "group", "time", *_GROUPINGS)
 _PATCH_SETTINGS = ("normal", "masks")  # only a family that finds patches takes them
+_PICTURE_SETTINGS = (
+    *("image_size", "augmentation", "cached_views", "crop", "tile_size", "feature_layer"),
+    *("middle_features", "parts", "turned_classes", "group_similar", *_PATCH_SETTINGS),
+)
 _READING_SETTINGS = ("without", "sheet", "text", "types", "missing", "weights", "group", "time")
 
 
@@ -76,6 +81,10 @@ def prepare_run(
     hints = replace(hints, sheet=reading.sheet)
     source = read_source(data, label, hints, recipe=reading)
     where = str(data).encode(errors="replace").decode() if isinstance(data, Path) else FRAME_NAME
+    if reading.text and source.label_column is None:
+        raise InvalidInputError(
+            f"text: got {quoted(reading.text)}, but {where} has no columns; leave it out"
+        )
     has_concepts = bool(settings.get("concepts"))
     if settings.get("phrases"):
         _require_phrases_suit(family, source, has_concepts or bool(concepts_from))
@@ -83,6 +92,8 @@ def prepare_run(
         settings = {"labeller": KINDS[source.kind].default_labeller} | settings
     else:
         _require_suitable(family, source, has_concepts, bool(class_concepts), bool(concepts_from))
+    if source.kind == "text":
+        _refuse_picture_settings(family, settings)
     defaults = family.recipe_type.defaults_for(source.kind)
     recipe = family.recipe_type.from_settings({**defaults, **settings})
     _check_label_column(source, where, label, getattr(recipe, "concepts", ()))
@@ -243,6 +254,15 @@ def _oldest_format(recipe: Recipe, task: Task, concept_model: Checkpoint | None)
     return 1 if is_plain and not any(part.needs_format_2 for part in parts) else 2
 
 
+def _refuse_picture_settings(family: type[Family], settings: dict[str, object]) -> None:
+    fields = family.recipe_type.model_fields
+    for setting in (name for name in _PICTURE_SETTINGS if name in fields and name in settings):
+        if (value := settings[setting]) != fields[setting].default:
+            raise InvalidInputError(
+                f"{setting}: got {quoted(value)} with text; expected pictures with it. Leave it out"
+            )
+
+
 def _require_task(family: type[Family], recipe: Recipe) -> None:
     def mismatch(candidate: type[Family]) -> str | None:
         if recipe.task not in candidate.tasks:
@@ -304,6 +324,9 @@ def _require_suitable(
         advice = "Give concepts in one way only"
         if suitable := [name for name, other in FAMILIES.items() if not mismatch(other)]:
             advice = f"With these options, the data suits {listed(suitable)}"
+        could_be_text = source.kind not in family.input_kinds and "text" in family.input_kinds
+        if could_be_text and (free_text := free_text_advice(source.examples)):
+            advice = free_text
         raise InvalidInputError(f"{family.name} {reason}. {advice}")
 
 

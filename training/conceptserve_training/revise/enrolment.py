@@ -1,4 +1,4 @@
-"""Adding a class to a centroid model from a few images, as its next version. Needs no torch."""
+"""Adding a class to a centroid model from a few examples, as its next version. Needs no torch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,14 +24,14 @@ from conceptserve.bundle.manifest import (
 )
 from conceptserve.bundle.reading import Bundle, open_bundle
 from conceptserve.errors import InvalidInputError, quoted
-from conceptserve.files import files_under, is_image
 from conceptserve.tables.cells import canonical
-from conceptserve_training.data.dataset import Example, Grounding
+from conceptserve_training.data.dataset import Grounding
 from conceptserve_training.evaluation.outputs import embed, require_centroids
 from conceptserve_training.exporting.exemplars import ExemplarStore, read_exemplar_files
 from conceptserve_training.exporting.graph_editing import append_steps
 from conceptserve_training.fitting.centroids import Centroids, pick_support
 from conceptserve_training.inputs.encoding import encode
+from conceptserve_training.revise.new_examples import new_examples
 from conceptserve_training.revise.revisions import draft_copy, model_folder, publish_revision
 from conceptserve_training.targets.classification import Classification
 
@@ -41,12 +41,18 @@ class Enrolment:
     bundle: Path
     label: str
     images: int
-    recognised: int | None  # by leave-one-out among the images; None if there is only one
+    texts: int
+    recognised: int | None  # by leave-one-out among the examples; None if there is only one
     nearest_class: str
 
 
 def enroll(
-    bundle: Path, label: str, images: Sequence[Path], out: Path | None, exemplars: bool
+    bundle: Path,
+    label: str,
+    given: Sequence[str | Path],
+    out: Path | None,
+    exemplars: bool,
+    text: str | None = None,
 ) -> Enrolment:
     """Writes a version in which every existing class keeps its logit."""
     old = open_bundle(bundle)
@@ -62,10 +68,10 @@ def enroll(
             f"got the class {quoted(label)}; expected a name that {old.name!r} doesn't have yet"
         )
     folder = model_folder(old, out)
-    examples = [Example(file, label, None, str(file)) for file in _image_files(images)]
+    examples = new_examples(manifest, label, given, text)
     target = Classification(TargetSpec(), [label])
     encoded = encode(examples, manifest.input, target)
-    embeddings = embed(old, encoded.inputs[:])
+    embeddings = embed(old, encoded.inputs)
 
     before, shown = Centroids(**old.arrays(CENTROIDS_FILE)), pick_support(embeddings)
     head = before._replace(
@@ -78,13 +84,15 @@ def enroll(
     seen = (min(ends), min(max(ends), concept.offset)) if ends else None
     concept = concept.model_copy(update={"seen": seen})
     store = ExemplarStore(manifest.input, encoded, target, grid=None)
-    had_exemplars = EXEMPLARS_FILE in manifest.files  # without them, the data is private
-    if exemplars and had_exemplars:
+    has_files = EXEMPLARS_FILE in manifest.files
+    # Without exemplars, the data is private.
+    if exemplars and (has_files or any(one.exemplars for one in manifest.concepts)):
         activations = dict(zip(shown, head.support_activations()[-1].tolist(), strict=True))
         kept = [store.add(Grounding(example=i, activation=a)) for i, a in activations.items()]
         concept = concept.model_copy(update={"exemplars": tuple(kept)})
 
-    change = f"enrolled {label!r} into version {old.version} from {len(examples)} images"
+    kind, count = manifest.input.kind, len(examples)
+    change = f"enrolled {label!r} into version {old.version} from {count} {kind}s"
     fields = {
         "classes": (*manifest.classes, label),
         "concepts": (*manifest.concepts, concept),
@@ -94,24 +102,13 @@ def enroll(
         onnx.save(_with_head(onnx.load(old.path / MODEL_FILE), head), draft.path / MODEL_FILE)
         draft.write_arrays(CENTROIDS_FILE, head._asdict())
         draft.write_arrays(REPLAY_FILE, _extended_replay(old, head))
-        if had_exemplars:
+        if has_files:
             draft.write_exemplars(read_exemplar_files(old) | store.files)
         published = publish_revision(draft, old, change, **fields)
     nearest = int(np.square(before.centroids - head.centroids[-1]).sum(1).argmin())
     recognised = _recognised(embeddings, before.centroids)
-    return Enrolment(published, label, len(examples), recognised, manifest.classes[nearest])
-
-
-def _image_files(paths: Sequence[Path]) -> list[Path]:
-    files = []
-    for path in paths:
-        found = [path]
-        if path.is_dir():
-            found = list(filter(is_image, files_under(path)))
-        if not found:
-            raise InvalidInputError(f"found no images in {path}; expected JPEG, PNG or the like")
-        files += found
-    return list(dict.fromkeys(files))
+    images, texts = (0, count) if kind == "text" else (count, 0)
+    return Enrolment(published, label, images, texts, recognised, manifest.classes[nearest])
 
 
 def _with_head(model: onnx.ModelProto, head: Centroids) -> onnx.ModelProto:

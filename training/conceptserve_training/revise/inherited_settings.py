@@ -6,9 +6,10 @@ from pathlib import Path
 
 from conceptserve.bundle.reading import Bundle
 from conceptserve.errors import InvalidInputError
-from conceptserve.files import TABLE_SUFFIXES, visible
+from conceptserve.files import JSON_LINES_SUFFIXES, TABLE_SUFFIXES, visible
 from conceptserve_training import progress
 from conceptserve_training.data.layouts.frame import DataFrame
+from conceptserve_training.data.layouts.table import TEXT_COLUMN
 from conceptserve_training.family import Family
 from conceptserve_training.loop.checkpoint import Checkpoint
 from conceptserve_training.recipe import Recipe
@@ -48,15 +49,22 @@ def may_show_data(old: Bundle) -> bool:
 
 
 def inherited_settings(
-    old: Bundle, family: type[Family], given: Mapping[str, object]
+    old: Bundle, family: type[Family], given: Mapping[str, object], data: Path | DataFrame = None
 ) -> dict[str, object]:
     """The old settings under the `given` ones. An empty or None one goes back to its default."""
     _require_family(old, family.name)
-    stored = _chosen_settings(old.manifest.provenance.recipe, family.recipe_type)
+    stored = _chosen_settings(
+        old.manifest.provenance.recipe, family.recipe_type, old.manifest.input.kind
+    )
     dropped = {key for key in ("group_copies", "group_similar") if stored.get(key)}  # by the data
     dropped |= {key for pair in _ALTERNATIVES if pair & given.keys() for key in pair}
     if stored.get("time") and "time" in given:
         dropped.add("folds")  # the time column set them
+    if old.manifest.input.kind == "text":
+        if _has_columns(old, data):
+            stored.setdefault("text", TEXT_COLUMN)
+        else:
+            dropped.add("text")
     if "backbone" in given:
         dropped.add("backbone_weights")
     if "masks" not in given and (masks := stored.get("masks")):  # they belong to the old data
@@ -71,9 +79,11 @@ def inherited_settings(
     return kept | {key: value for key, value in given.items() if value not in (None, "")}
 
 
-def _chosen_settings(stored: Mapping[str, object], recipe_type: type[Recipe]) -> dict[str, object]:
+def _chosen_settings(
+    stored: Mapping[str, object], recipe_type: type[Recipe], kind: str
+) -> dict[str, object]:
     """Only those that differ from their default, which may depend on a setting that now changes."""
-    recipe, defaults = recipe_type.from_settings(stored), recipe_type.for_new_runs
+    recipe, defaults = recipe_type.from_settings(stored), recipe_type.defaults_for(kind)
     # A stored recipe that lacks a changed default means the earlier one.
     chosen = {key: getattr(recipe, key) for key in defaults} | dict(stored)
     for key in list(chosen):
@@ -88,12 +98,17 @@ def _chosen_settings(stored: Mapping[str, object], recipe_type: type[Recipe]) ->
 
 
 def inherited_label(old: Bundle, data: Path | DataFrame) -> str | None:
-    """None for class folders, which have no columns."""
-    if isinstance(data, Path) and data.is_dir():
-        tables = TABLE_SUFFIXES - {".txt"}
-        if not any(file.suffix.lower() in tables for file in visible(data)):
-            return None
-    return old.manifest.label_column
+    return old.manifest.label_column if _has_columns(old, data) else None
+
+
+def _has_columns(old: Bundle, data: Path | DataFrame) -> bool:
+    """False for class folders."""
+    if not (isinstance(data, Path) and data.is_dir()):
+        return True
+    tables = TABLE_SUFFIXES - {".txt"}
+    if old.manifest.input.kind != "image":  # beside folders of images, they are only notes
+        tables |= JSON_LINES_SUFFIXES
+    return any(file.suffix.lower() in tables for file in visible(data))
 
 
 def _short(value: object) -> str:

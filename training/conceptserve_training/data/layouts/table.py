@@ -21,8 +21,8 @@ from conceptserve_training.data.dataset import LABEL_SEPARATOR, SPLIT_NAMES, Exa
 from conceptserve_training.recipe import Recipe
 
 LABEL_COLUMNS = ("label", "class", "target")
+TEXT_COLUMN = "text"  # for a model that was trained on files, and so names none
 
-_TEXT_COLUMN = "text"  # for a model that was trained on files, and so names none
 _BLOCK = 4096  # rows
 _WHOLE = re.compile(r"(-?\d+)\.0+")  # a data frame may save 1 as 1.0
 
@@ -41,28 +41,34 @@ class TableReader(NamedTuple):
         split: Split | None = None,
         records: RecordFile | None = None,
     ) -> Source:
-        recipe, spec = self.recipe, self.spec if isinstance(self.spec, TableSpec) else None
+        table = self.open(path, records)
+        return _read_table(table, label_column, split, self.recipe, self._table_spec)
+
+    def open(self, path: Path, records: RecordFile | None = None) -> Table:
+        recipe, text = self.recipe, self.hints.text or self.recipe.text
         is_numeric = {pattern: kind == "number" for pattern, kind in recipe.types.items()}
         is_numeric |= {recipe.group: False} if recipe.group else {}
-        missing = recipe.missing or ()
-        text = recipe.text
         if isinstance(self.spec, TextSpec):
-            text = text or self.spec.column or _TEXT_COLUMN
+            text = text or self.spec.column or TEXT_COLUMN
         table = Table(
             path,
             self.hints,
-            spec,
+            self._table_spec,
             is_numeric=is_numeric,
-            missing=missing,
+            missing=recipe.missing or (),
             records=records,
             text=text,
         )
         if text and not table.text_column:
             raise InvalidInputError(
                 f"{path} has no text column {quoted(text)}; expected one of "
-                f"{listed(table.columns, text)}. Name the right one with --text"
+                f"{listed(table.columns, text)}. Rename the column, or name it with --text"
             )
-        return _read_table(table, label_column, split, recipe, spec)
+        return table
+
+    @property
+    def _table_spec(self) -> TableSpec | None:
+        return self.spec if isinstance(self.spec, TableSpec) else None
 
 
 def _read_table(

@@ -17,6 +17,7 @@ from conceptserve_training import progress
 from conceptserve_training.data.column import Column
 from conceptserve_training.data.dataset import Example
 from conceptserve_training.inputs.tables.categories import categorical_column
+from conceptserve_training.inputs.tables.free_text import free_text_advice
 from conceptserve_training.inputs.tables.numbers import CONSTANT, numeric_column
 from conceptserve_training.recipe import Recipe
 
@@ -36,8 +37,13 @@ def profile_table(
             columns.append(column)
     if shares := [f"{c.name!r} {c.blanks / len(examples):.1%}" for c in columns if c.blanks]:
         progress.say(f"Missing in training: {', '.join(shares[:30])}.")
+    advice = free_text_advice(examples, without)
     if not columns:
-        raise InvalidInputError("the table has no usable column besides its label")
+        raise InvalidInputError(
+            "the table has no usable column besides its label" + f". {advice}" * bool(advice)
+        )
+    if advice:
+        progress.warn(f"{advice}. The other columns are then not inputs.")
     return TableSpec(columns=tuple(columns))
 
 
