@@ -98,6 +98,7 @@ def test_a_deletion_is_what_a_caller_would_see(audit, text_models, reviews):
     )
     rows = read_rows(reviews)
     order = np.random.default_rng(0).permutation(len(rows))
+    assert report["deletion"]["examples"] > 280  # bad food too, which is a low "food=good"
     assert report["deletion"]["shown"]
     for one in report["deletion"]["shown"]:
         text = rows[order[one["example"]]]["review"]

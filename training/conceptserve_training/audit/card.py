@@ -47,6 +47,7 @@ def render_card(report: Report, subject: Subject, masks: Masks) -> str:
         plots=plots,
         masks=masks,
         thumbnails=Thumbnails(subject),
+        concepts_are_words=subject.concepts_are_words,
         quotes=Quotes(subject),
         gallery_sizes=subject.kind.gallery_sizes,
     )

@@ -46,7 +46,7 @@ class DeletionFigures:
     examples: int
     too_short: int  # texts that were passed over, since no other passage of that length fits
     mean_words: float  # in a passage
-    activation: Drops  # of the decisive term
+    activation: Drops  # of the decisive term; a rise, if its passage shows the opposite value
     # The predicted class's probability. For a number, how far it moves back towards the bias.
     answer: Drops
     shown: list[Deleted]
@@ -70,12 +70,14 @@ def measure_deletion(subject: Subject) -> DeletionFigures | None:
 
     def answers(logits: np.ndarray, rows: np.ndarray) -> np.ndarray:
         means = subject.target.means(logits.astype(np.float64))
-        own: np.ndarray = means[np.arange(len(rows)), subject.explained[rows]]
-        return own * subject.directions[rows]
+        own = means[np.arange(len(rows)), subject.explained[rows]]
+        signed: np.ndarray = own * subject.directions[rows]
+        return signed
 
     before = subject.activations[examples, concepts].astype(np.float64)
     after = outputs[ACTIVATIONS][np.arange(2 * len(trials)), concepts.repeat(2)]
-    activation = before[:, None] - after.reshape(-1, 2)
+    signs = np.where(subject.found[examples, concepts], 1, -1)
+    activation = (before[:, None] - after.reshape(-1, 2)) * signs[:, None]
     whole = answers(subject.outputs[LOGITS][examples], examples)
     rest = answers(outputs[LOGITS], examples.repeat(2)).reshape(-1, 2)
     answer, sizes = whole[:, None] - rest, np.abs(rest)
@@ -100,7 +102,7 @@ def _trials(subject: Subject) -> tuple[list[_Trial], int]:
     usual = int(np.clip(subject.kind.audited_examples // 5, 60, 1000))
     wanted, random = subject.count(usual, usual), np.random.default_rng(0)
     spans, trials, too_short = subject.outputs[TOKEN_SPANS], list[_Trial](), 0
-    examples, concepts = subject.decisive_terms(among=spans[..., 0] <= spans[..., 1])
+    examples, concepts = _decisive_terms(subject)
     for example, concept in zip(examples.tolist(), concepts.tolist(), strict=True):
         text = subject.kind.tokenized(subject.data.examples[example])
         if not text or not (highlighted := text.passage(*spans[example, concept].tolist())):
@@ -114,6 +116,20 @@ def _trials(subject: Subject) -> tuple[list[_Trial], int]:
         if len(trials) == wanted:
             break
     return trials, too_short
+
+
+def _decisive_terms(subject: Subject) -> tuple[np.ndarray, np.ndarray]:
+    """The examples in which a term with a passage favours the answer, and the largest such term.
+
+    A low activation counts only for a concept with two values, where it means the other one.
+    """
+    spans, is_either = subject.outputs[TOKEN_SPANS], np.zeros(len(subject.in_use), bool)
+    for named in subject.manifest.named_concepts:
+        is_either[list(named.concepts)] = len(named.values) == 2
+    support = subject.contributions * subject.directions[:, None].astype(np.float32)
+    support *= (spans[..., 0] <= spans[..., 1]) & (subject.found | is_either)
+    examples = np.flatnonzero(support.max(1) > 0)
+    return examples, support[examples].argmax(1)
 
 
 def passages_like(text: TokenizedText, passage: Span) -> tuple[list[Span], int]:

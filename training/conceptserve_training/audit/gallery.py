@@ -91,7 +91,7 @@ def build_gallery(subject: Subject) -> Gallery:
 def _dead(subject: Subject) -> np.ndarray:
     """Marks learned concepts that are used but nearly constant. Columns and rules aren't judged."""
     if subject.concepts_are_words:
-        return np.zeros_like(subject.in_use)
+        return np.zeros(len(subject.in_use), bool)
     spread = subject.activations.std(0)
     is_learned = np.array([not (one.columns or one.rule) for one in subject.manifest.concepts])
     constant = (spread <= _DEAD_SPREAD * spread.max()) & (len(subject.data) >= _MIN_EXAMPLES)

@@ -175,12 +175,12 @@ class Subject:
         text = self.kind.tokenized(self.data.examples[example])
         return text.passage(*self.outputs[TOKEN_SPANS][example, concept].tolist()) if text else None
 
-    def decisive_terms(self, among: np.ndarray | bool = True) -> tuple[np.ndarray, np.ndarray]:
+    def decisive_terms(self) -> tuple[np.ndarray, np.ndarray]:
         """The examples in which something found favours the answer, and the largest such term.
 
         A normal class has none: its evidence is that nothing was found.
         """
         support = self.contributions * self.directions[:, None].astype(np.float32)
-        support = np.where(self.found & among & (support * self.activations > 0), support, -np.inf)
+        support = np.where(self.found & (support * self.activations > 0), support, -np.inf)
         examples = np.flatnonzero(np.isfinite(support).any(1))
         return examples, support[examples].argmax(1)
