@@ -8,6 +8,7 @@ import numpy as np
 
 from conceptserve.bundle.versions import card_path
 from conceptserve.errors import NotFoundError
+from conceptserve.inputs.raw import RawInput
 from conceptserve.inputs.rows import cell_value
 from conceptserve.predictor import Predictor
 from conceptserve.protocol.json_form import as_document, to_bytes
@@ -96,6 +97,7 @@ def _samples(predictor: Predictor) -> list[dict[str, object]]:
     # Take each class's last exemplar: a prototype's first is its source, and matches too well.
     for label, one in list({one.label: one for one in real}.items())[:_TRAINING_SAMPLES]:
         image = predictor.exemplars.read(one.image) if one.image and predictor.exemplars else None
-        message = input_message(image or one.row or {})
+        text = RawInput("text", one.text) if one.text else None
+        message = input_message(image or text or one.row or {})
         samples.append({"input": as_document(message), "source": "training", "label": label})
     return samples

@@ -2,11 +2,13 @@
 
 import { correctedRow, counterfactual, namedConcepts, termControl } from "./corrections.js";
 import { button, fill, h, modelLabelled, note, options, percent, plain, section } from "./dom.js";
-import { gallery, looksLike } from "./exemplars.js";
+import { gallery, looksLike, nearestText, readsLike } from "./exemplars.js";
+import { excerpt, linkPassages, markedText } from "./texts.js";
 import { inWords, reasons, thresholdOf, verdict } from "./verdict.js";
 import { waterfall } from "./waterfall.js";
 
 const TERMS = 6;
+const TERMS_WITH_PASSAGES = 16;
 
 export function answerPanel(model) {
   const status = h("p.unseen", { role: "status" });
@@ -15,6 +17,9 @@ export function answerPanel(model) {
   let question; // the latest request
   let reply; // the latest reply, with its request
   let open; // the concept whose details are expanded
+  // A named concept's passage comes with its terms, so more of them are asked for.
+  const firstTerms = model.text && model.namedConcepts.length ? TERMS_WITH_PASSAGES : TERMS;
+  if (model.text) linkPassages(element);
 
   async function ask(changes) {
     const asked = (question = { ...question, ...changes });
@@ -48,13 +53,16 @@ export function answerPanel(model) {
   function show(failure) {
     const problem = failure && h("p.alert", { role: "alert" }, failure.message);
     if (!reply) return fill(body, problem);
-    const { explanation, topK } = reply;
+    const { explanation, topK, input } = reply;
     const patches = explanation.terms.filter((term) => term.box);
+    const phrases = explanation.terms.filter((term) => term.span && model.concepts[term.conceptId].measure === "similarity");
+    const neighboured = model.text ? explanation.terms.filter((term) => term.nearestExemplar !== undefined) : [];
     const toggle = (id) => {
       open = open === id ? undefined : id;
       show();
     };
     const details = (term) => [
+      term.span && h("p", {}, h("span.note", {}, "In this text: "), excerpt({ text: input.text, span: term.span })),
       termControl(model, term, reply, correct),
       termExamples(model, term, reply),
     ];
@@ -70,6 +78,7 @@ export function answerPanel(model) {
         "section",
         {},
         h("div.heading", {}, h("h3", {}, why(model, reply)), subjectControl(model, reply, ask)),
+        model.text && markedText(input.text, explanation.terms, { open, toggle }),
         waterfall(explanation, { open, toggle, details, threshold }),
         h(
           "div.heading",
@@ -78,7 +87,9 @@ export function answerPanel(model) {
           explanation.remainder !== 0 && button("more", "More terms", () => ask({ topK: topK + 10 })),
         ),
       ),
-      patches.length > 0 && section("This looks like that", looksLike(model, reply.input, patches)),
+      patches.length > 0 && section("This looks like that", looksLike(model, input, patches)),
+      phrases.length > 0 && section("This phrase is like that phrase", readsLike(model, input, phrases)),
+      neighboured.length > 0 && section("The nearest example", neighboured.map((term) => nearestText(model, term))),
       namedConcepts(model, reply, correct),
       reply.counterfactual && counterfactual(reply.counterfactual, correct),
       pictured.length > 0 && section("Examples of the largest terms", pictured.map((term) => examples(model, term, reply))),
@@ -89,7 +100,7 @@ export function answerPanel(model) {
     element,
     async explain(input, byUser) {
       open = undefined;
-      await ask({ input, corrections: new Map(), against: "", explained: "", topK: TERMS });
+      await ask({ input, corrections: new Map(), against: "", explained: "", topK: firstTerms });
       // On a narrow screen the answer lies below the input.
       const isBelow = element.getBoundingClientRect().top > innerHeight / 2;
       if (byUser && isBelow) element.scrollIntoView();
@@ -98,7 +109,7 @@ export function answerPanel(model) {
 }
 
 const request = (model, { input, topK, against, explained, corrections }) => ({
-  input: input.row ? input : { image: input.image },
+  input: input.file ? { image: input.image } : input,
   options: {
     topK,
     against,

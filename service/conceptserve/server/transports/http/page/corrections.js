@@ -2,6 +2,7 @@
 
 import { button, h, modelLabelled, note, options, percent, plain, section } from "./dom.js";
 import { columnField, valueOf } from "./inputs.js";
+import { excerpt } from "./texts.js";
 
 // `correct` takes a list of { intervention, text }, and replaces any of the same names.
 const byValue = (conceptName, value) => ({ intervention: { conceptName, value }, text: String(value) });
@@ -68,7 +69,9 @@ export function namedConcepts(model, reply, correct) {
     const right = named.accuracy !== undefined && `right ${Math.round(100 * named.accuracy)}% of the time`;
     const mark = modelLabelled(model.concepts[named.conceptIds[0]]);
     const name = h("span", {}, named.name, mark, doubted && h("span.tag", {}, "check first"));
-    return h("label", {}, name, choice(named, "named", reply, correct), h("span.value", {}, right));
+    const field = h("label", {}, name, choice(named, "named", reply, correct), h("span.value", {}, right));
+    const { span } = reply.explanation.terms.find((term) => term.span && named.conceptIds.includes(term.conceptId)) ?? {};
+    return model.text ? h("div", {}, field, span && excerpt({ text: reply.input.text, span }, 20)) : field;
   });
   return (
     rows.length > 0 &&

@@ -3,6 +3,7 @@
 import { fill, h, modelLabelled, note, signed } from "./dom.js";
 import { figure, view } from "./pictures.js";
 import { shapeView } from "./shapes.js";
+import { excerpt } from "./texts.js";
 
 const NONE = "This model keeps no examples of it.";
 
@@ -23,17 +24,17 @@ export function gallery(model, id, { nearest, label, row, isBelowTypical } = {})
     if (!exemplars.length) return note(NONE);
     return [
       isBelowTypical && note("This input has less of it than is typical. The examples have the most."),
-      exemplars[0].row ? rowTable(model, id, exemplars) : pictures(model, id, exemplars, nearest),
+      exemplars[0].row ? rowTable(model, id, exemplars) : figures(model, id, exemplars, nearest),
     ];
   });
 }
 
-function pictures(model, id, exemplars, nearest) {
+function figures(model, id, exemplars, nearest) {
   return exemplars.map((one, index) => {
     const label = one.synthetic ? "synthetic" : one.label;
     const caption = [label !== model.concepts[id].group && label, index === nearest && "nearest"];
-    const canvas = view(one, `An example: ${label}`, { box: one.box, close: true });
-    return figure(canvas, caption.filter(Boolean).join(", "));
+    const face = one.text ? excerpt(one) : view(one, `An example: ${label}`, { box: one.box, close: true });
+    return figure(face, caption.filter(Boolean).join(", "));
   });
 }
 
@@ -65,7 +66,27 @@ export function looksLike(model, input, terms) {
           ]
         : note(NONE),
     ]);
-    const amount = h("span.amount", {}, signed(term.contribution));
-    return [h("h4", {}, name, " ", h("span.value", {}, term.value), modelLabelled(term), amount), pairs];
+    return [termHeading(term), pairs];
   });
 }
+
+// A row for each term: the input's phrase beside the training passage that the prototype is.
+export function readsLike(model, { text }, terms) {
+  return terms.map((term) => [
+    termHeading(term),
+    later("div.phrases", model, term.conceptId, ({ exemplars: [source] }) => [
+      figure(excerpt({ text, span: term.span }), "This phrase…"),
+      source ? figure(excerpt(source), `…is like that, from training (${source.label})`) : note(NONE),
+    ]),
+  ]);
+}
+
+export const nearestText = (model, term) => [
+  termHeading(term),
+  later("div", model, term.conceptId, ({ exemplars: { [term.nearestExemplar]: nearest } }) =>
+    figure(excerpt(nearest), `An example of ${nearest.label}`),
+  ),
+];
+
+const termHeading = (term) =>
+  h("h4", {}, term.conceptName, " ", h("span.value", {}, term.value), modelLabelled(term), h("span.amount", {}, signed(term.contribution)));

@@ -1,14 +1,15 @@
-// The panel where an input is chosen: a photo, a form of the table's columns, or a sample.
+// The panel where an input is chosen: a photo, a text, a form of the table's columns, or a sample.
 
 import { button, fill, h, note, options, section } from "./dom.js";
 import { view } from "./pictures.js";
+import { characterCount, excerpt } from "./texts.js";
 
 // `choose` is given an Input, as the server takes it. A dropped image also has its `file`.
 export function inputPanel(model, choose) {
-  const entry = model.image ? photoEntry(choose) : rowEntry(model.columns, choose);
+  const entry = model.image ? photoEntry(choose) : model.text ? textEntry(model.text, choose) : rowEntry(model.columns, choose);
   const samples = model.samples.map((sample, index) => {
     const name = sample.label || `Sample ${index + 1}`;
-    const face = sample.input.image ? view(sample.input, name) : name;
+    const face = sample.input.image ? view(sample.input, name) : sample.input.text ? excerpt(sample.input) : name;
     const pick = button(`sample ${index}`, face, () => entry.take(sample.input, true), ".sample");
     pick.title = `${name} (${sample.source})`;
     return { pick, source: sample.source };
@@ -21,7 +22,7 @@ export function inputPanel(model, choose) {
     element: h(
       "div.panel.input",
       {},
-      h("h2", {}, model.image ? "A picture" : "A row"),
+      h("h2", {}, entry.title),
       entry.element,
       groups.length > 0 && section("Or take a sample", groups),
     ),
@@ -42,27 +43,84 @@ function photoEntry(choose) {
     choose(input, byUser);
   };
   const read = (file) => {
-    if (!file) return;
     const reader = new FileReader();
     reader.onload = () => take({ image: reader.result.split(",")[1] ?? "", file }, true);
     reader.readAsDataURL(file);
   };
   const accept = "image/*,.heic,.heif,.tif,.tiff,.dcm,.dicom,application/dicom";
+  return { title: "A picture", element: fileTarget(accept, read, preview, "Choose a file", ", or drop or paste one"), take };
+}
+
+// `read` is given each file that is chosen, or dropped or pasted anywhere on the page.
+function fileTarget(accept, read, preview, action, otherwise) {
   const chooser = h("input.unseen", { type: "file", accept });
   chooser.onchange = () => {
-    read(chooser.files[0]);
+    if (chooser.files.length) read(chooser.files[0]);
     chooser.value = ""; // or choosing the same file again would do nothing
   };
-  const words = h("span", {}, h("u", {}, "Choose a file"), ", or drop or paste one");
-  const element = h("label.drop", {}, chooser, preview, words);
+  const element = h("label.drop", {}, chooser, preview, h("span", {}, h("u", {}, action), otherwise));
   // Accept drops anywhere, or the browser would navigate to a file dropped outside the target.
   document.ondragover = (event) => event.preventDefault();
   document.ondrop = document.onpaste = (event) => {
-    const [file] = (event.dataTransfer ?? event.clipboardData).files;
-    if (file) event.preventDefault();
+    const { files: [file], types } = event.dataTransfer ?? event.clipboardData;
+    // A word processor copies a picture of the words along with them.
+    const isTyping = event.type === "paste" && event.target.matches("textarea") && types.includes("text/plain");
+    if (!file || isTyping) return;
+    event.preventDefault();
     if (element.isConnected) read(file);
   };
-  return { element, take };
+  return element;
+}
+
+function textEntry({ maxCharacters }, choose) {
+  const box = h("textarea", { rows: 6, dir: "auto", "aria-label": "Text to explain" });
+  const [count, problem] = [h("span"), h("div")];
+  const limit = maxCharacters.toLocaleString("en");
+  // A box changes every line end to "\n", so a file or a sample is sent as it came until it is edited.
+  let text = "";
+  const set = (changed) => {
+    const length = characterCount((text = changed));
+    count.textContent = `${length.toLocaleString("en")} of ${limit} characters`;
+    count.className = length > maxCharacters ? "over" : "";
+    fill(problem);
+  };
+  const take = (input, byUser) => {
+    set((box.value = input.text));
+    choose(input, byUser);
+  };
+  const refuse = (message) => fill(problem, h("p.alert", { role: "alert" }, message));
+  const read = async (file) => {
+    if (file.size > 4 * (maxCharacters + 1)) { // UTF-8 takes up to four bytes for a character
+      return refuse(`${file.name} has ${file.size.toLocaleString("en")} bytes; expected at most ${limit} characters. Send the text in parts.`);
+    }
+    try {
+      take({ text: new TextDecoder("utf-8", { fatal: true }).decode(await file.arrayBuffer()) }, true);
+    } catch {
+      refuse(`${file.name} can’t be read as UTF-8 text. Save it as plain text in UTF-8, or paste its words.`);
+    }
+  };
+  const element = h(
+    "form",
+    {},
+    box,
+    h("p.note.heading", {}, count, h("span", {}, "Ctrl+Enter sends")),
+    h("button.main", { type: "submit" }, "Explain"),
+    fileTarget(".txt,text/plain", read, null, "Choose a .txt file", ", or drop one"),
+    problem,
+  );
+  box.oninput = () => set(box.value);
+  box.onkeydown = (event) => {
+    if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
+    event.preventDefault();
+    element.requestSubmit();
+  };
+  element.onsubmit = (event) => {
+    event.preventDefault();
+    fill(problem);
+    choose({ text }, true);
+  };
+  set("");
+  return { title: "A text", element, take };
 }
 
 function rowEntry(columns, choose) {
@@ -93,7 +151,7 @@ function rowEntry(columns, choose) {
     fields.forEach((field, index) => (field.value = input.row[columns[index].name] ?? ""));
     submit(byUser);
   };
-  return { element, take };
+  return { title: "A row", element, take };
 }
 
 // With `blank`, it may be left empty, which the model takes as a missing value.

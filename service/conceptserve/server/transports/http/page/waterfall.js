@@ -30,7 +30,7 @@ export function waterfall(explanation, { open, toggle, details, threshold }) {
   const row = ({ term, name, value, amount, from, to, kind }) => {
     const place = { left: share(Math.min(from, to) - low), width: share(Math.abs(amount)) };
     const cells = [
-      h("span.name", {}, h("span", {}, name), " ", h("span.value", {}, value), term?.overridden && h("span.tag", {}, "set"), modelLabelled(term)),
+      h("span.name", {}, h("bdi", {}, name), " ", h("span.value", {}, value), term?.overridden && h("span.tag", {}, "set"), modelLabelled(term)),
       h(
         "span.track",
         { "aria-hidden": true },
@@ -45,6 +45,7 @@ export function waterfall(explanation, { open, toggle, details, threshold }) {
     const isOpen = open === term.conceptId;
     const step = button(`term ${term.conceptId}`, cells, () => toggle(term.conceptId), ".step");
     step.setAttribute("aria-expanded", isOpen);
+    if (term.span) step.dataset.terms = term.conceptId; // links it to its passage
     const product = `${plain(term.activation)} (activation) × ${plain(term.relevance)} (relevance)`;
     const more = isOpen && h("div.details", {}, note(`${product} = ${signed(amount)}`), details(term));
     return h("li", {}, step, more);
