@@ -122,13 +122,10 @@ class WordLinear(Family):
         return [ConceptSpec(name=name, measure="presence", lowest=0, highest=1) for name in names]
 
     def ground(self, feed: Feed) -> list[list[Grounding]]:
-        """The first training texts that have each."""
+        """Training texts that have each, from all over the data, which may be sorted by class."""
         has = _presence(self._keys_by_text(feed, "train"), self.keys.cpu().numpy()).tocsc()
         return [
-            [
-                Grounding(example=row, activation=1.0)
-                for row in rows[:EXEMPLARS_PER_CONCEPT].tolist()
-            ]
+            [Grounding(example=int(row), activation=1.0) for row in _spread(rows)]
             for rows in np.split(has.indices, has.indptr[1:-1])
         ]
 
@@ -157,3 +154,7 @@ def _presence(by_text: Sequence[np.ndarray], keys: np.ndarray) -> Any:
     kept = np.isin(own := np.concatenate(by_text), keys)
     places = rows[kept], keys.searchsorted(own[kept])
     return sparse.csr_array((np.ones(kept.sum()), places), (len(by_text), len(keys)))
+
+
+def _spread(rows: np.ndarray) -> np.ndarray:
+    return rows[np.unique(np.linspace(0, len(rows) - 1, EXEMPLARS_PER_CONCEPT).astype(int))]
