@@ -29,7 +29,7 @@ def describe_splits(splits: Splits, recipe: Recipe) -> None:
         _warn_of_overlap(splits, group_ids(examples, recipe), problem, "Move them", 0)
     elif recipe.group_similar:
         _describe_similar(splits, recipe)
-    elif recipe.group_copies:
+    elif recipe.group_copies and any(own[0].split != k for k, own in splits.items()):  # drawn
         progress.say("Some examples are copies of others. Copies share a split.")
     if (times := times_of(examples, recipe)) is not None:
         progress.say(f"The latest examples by {recipe.time!r} are held out. It isn't an input.")
