@@ -76,8 +76,8 @@ def match_masks(folder: Path, examples: Sequence[Example], manifest: Manifest) -
     """Reads a few too, so that masks of the wrong kind are refused before the slow work."""
     if not manifest.patch_grid:
         raise InvalidInputError(
-            f"--masks can't be used with {manifest.name!r}: a {manifest.family} gives no boxes to "
-            "compare them with. Leave out --masks, or train a protopnet"
+            f"--masks can't be used with {manifest.name!r}: this {manifest.family} gives no boxes "
+            "to compare them with. Leave out --masks, or train a protopnet on pictures"
         )
     pairs = zip(examples, find_masks(folder, examples), strict=True)
     masked = [(example, mask) for example, mask in pairs if mask]
