@@ -138,8 +138,8 @@ def _image_spec(old: Bundle) -> ImageSpec:
     manifest, spec = old.manifest, old.manifest.input
     if not isinstance(spec, ImageSpec):
         raise InvalidInputError(
-            f"{old.name!r} reads {spec.kind} data; expected a model of pictures. To take a column "
-            "out, use `conceptserve disable`, or train again with --without"
+            f"{old.name!r} reads {spec.kind} data; expected a model of pictures. To take a concept "
+            "out, use `conceptserve disable`. For a table's column, train again with --without"
         )
     if not manifest.patch_grid:
         raise InvalidInputError(
