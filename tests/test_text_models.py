@@ -79,8 +79,9 @@ def test_each_prototype_is_the_training_phrase_that_its_exemplar_shows(text_mode
 
 def test_a_phrase_stays_in_its_sentence_and_ignores_padding():
     sentences = torch.tensor([0.0, 1, 1, 1, 1, 2, 2, 0, 0])
-    x = torch.cat([torch.eye(9) * (sentences > 0)[:, None], sentences[:, None]], 1)[None]
-    assert phrases(x)[0, 4].nonzero().flatten().tolist() == [2, 3, 4]
+    x = torch.column_stack([torch.eye(9), torch.arange(9), sentences]) * (sentences > 0)[:, None]
+    x = x[None]
+    assert phrases(x, torch.eye(9))[0, 4].nonzero().flatten().tolist() == [2, 3, 4, 11, 12, 13]
     scores = torch.eye(9)[None, :, [2, 5]] + 5 * (sentences == 0)[None, :, None]
     best, spans = best_phrases(scores, x)
     assert (best.tolist(), spans.tolist()) == ([[1, 1]], [[[1, 4], [5, 6]]])

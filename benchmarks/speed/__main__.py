@@ -27,9 +27,7 @@ def main() -> None:
     rows += ["texts"]
     parser.add_argument("row", choices=rows)
     parser.add_argument("bundles", nargs="*", type=Path, help="images takes float32, then int8")
-    parser.add_argument(
-        "--data", type=Path, help="a CSV file, or a folder of JPEGs"
-    )
+    parser.add_argument("--data", type=Path, help="a CSV file, or a folder of JPEGs")
     parser.add_argument("--peers", type=Path, default=Path(".venv/peers"))
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--seconds", type=float, default=2)

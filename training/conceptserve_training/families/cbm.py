@@ -24,7 +24,7 @@ from pydantic_core import PydanticCustomError
 from sklearn.metrics import f1_score
 from torch import Tensor, nn
 
-from conceptserve.bundle.manifest import ConceptSpec, TextSpec, optional
+from conceptserve.bundle.manifest import ConceptSpec, optional
 from conceptserve_training.data.concepts import MISSING
 from conceptserve_training.data.dataset import Grounding, Split
 from conceptserve_training.evaluation.phrase_fit import agreement, correlations, well_fitted
@@ -35,6 +35,7 @@ from conceptserve_training.inputs.feed import Batch, Feed
 from conceptserve_training.networks.backbones import TEXT_TUNING
 from conceptserve_training.networks.concept_layer import ConceptLayer, ConceptRecipe
 from conceptserve_training.networks.passage_concepts import PassageConceptLayer
+from conceptserve_training.networks.text_encoder import TextTrunk
 from conceptserve_training.recipe import ByKind
 
 _CORRECTED_PERCENTS = (25, 50, 75, 100)
@@ -87,8 +88,11 @@ class Cbm(TrunkFamily):
         super().__init__(task, recipe)
         assert task.vocabulary is not None
         self.names = [concept.name for concept in task.vocabulary.concepts]
-        layer = PassageConceptLayer if isinstance(task.spec, TextSpec) else ConceptLayer
-        self.concepts = layer(self.trunk.width, task.vocabulary)
+        self.concepts = (
+            PassageConceptLayer(self.trunk, task.vocabulary)
+            if isinstance(self.trunk, TextTrunk)
+            else ConceptLayer(self.trunk.width, task.vocabulary)
+        )
         count = len(self.concepts.specs)
         self.head = nn.Linear(count, len(task.classes))
         self.register_buffer("typical", torch.zeros(count))
@@ -97,7 +101,7 @@ class Cbm(TrunkFamily):
             self.register_buffer("fits", torch.zeros(count))
 
     def concept_logits(self, x: Tensor) -> Tensor:
-        return self.concepts.find(x, self.trunk(x))[0]
+        return self._found(x)[0]
 
     def scores(self, logits: Tensor, hard: bool | None = None) -> Tensor:
         """What the head reads. Hard scores use the soft ones' gradient (straight-through)."""
@@ -108,17 +112,16 @@ class Cbm(TrunkFamily):
         return self.concepts.scores(distributions)
 
     def evidence(self, x: Tensor) -> Evidence:
-        features = self.trunk(x)
-        logits, spans = self.concepts.find(x, features)
+        logits, spans, features = self._found(x)
         return replace(self._from_scores(self.scores(logits)), features=features, token_spans=spans)
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         logits = self.concept_logits(batch.x)
         evidence = self._from_scores(self.scores(logits))
-        return {
-            "classification": self.label_loss(self.logits(evidence), batch),
-            "concepts": self.concepts.loss(logits, batch.concepts),
-        }
+        loss = self.concepts.loss(logits, batch.concepts)
+        if isinstance(self.concepts, PassageConceptLayer):
+            loss = loss + self.concepts.words_loss(self.trunk, batch.x, batch.concepts)
+        return {"classification": self.label_loss(self.logits(evidence), batch), "concepts": loss}
 
     def stages(self) -> Sequence[Stage]:
         recipe = self.recipe
@@ -233,6 +236,13 @@ class Cbm(TrunkFamily):
             figures[f"corrected_{key}/{percent}%"] = score_on(scores)
         figures[f"true_concepts_{key}"] = figures.pop(f"corrected_{key}/100%")
         return figures
+
+    def _found(self, x: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
+        """The concepts' logits, any token spans of the scores, and the trunk's features."""
+        features = self.trunk(x)
+        if isinstance(self.concepts, PassageConceptLayer):
+            return *self.concepts.find(self.trunk, x), features
+        return self.concepts(features), None, features
 
     def _from_scores(self, scores: Tensor) -> Evidence:
         return Evidence.from_head(

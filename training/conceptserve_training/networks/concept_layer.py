@@ -61,10 +61,6 @@ class ConceptLayer(nn.Module):
         logits: Tensor = self.linear(features).unflatten(1, self.padding.shape)
         return logits + self.padding
 
-    def find(self, x: Tensor, features: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The logits, and any token spans of the scores. `features` are the trunk's, of `x`."""
-        return self(features), None
-
     def scores(self, distributions: Tensor) -> Tensor:
         return distributions.flatten(1).index_select(1, self.slots)
 

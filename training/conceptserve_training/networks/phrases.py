@@ -1,8 +1,14 @@
 """A text's phrases, which take the place of a picture's patches.
 
-A phrase is a token with up to two neighbours on each side, within one sentence. `x` is always a
-TextEncoder's output, whose last channel numbers the sentences.
+A phrase is a token with up to two neighbours on each side, within one sentence. Its vector has two
+halves of equal length: the mean of the tokens' vectors in context, and the mean of the words' own
+embeddings. Once an encoder is tuned, every token's vector says much the same about the whole text.
+The second half keeps a match at the words that it is shown with.
+
+`x` is always a TextEncoder's output, whose last channel numbers the sentences.
 """
+
+import math
 
 import torch
 import torch.nn.functional as F
@@ -11,12 +17,18 @@ from torch import Tensor
 _REACH = 2
 
 
-def phrases(x: Tensor) -> Tensor:
-    """N × places × width: the direction of the mean of the phrase around each place."""
-    vectors = total = x[..., :-1]
+def phrases(x: Tensor, embeddings: Tensor) -> Tensor:
+    """N × places × (2 × width): a vector of length 1 for the phrase around each place."""
+    words = F.embedding(x[..., -2].long(), embeddings) * x[..., -1:].clamp(max=1)
+    vectors = total = torch.cat([x[..., :-2], words], 2)
     for distance in (*range(-_REACH, 0), *range(1, _REACH + 1)):
         total = total + _shifted(vectors, distance) * _is_in_phrase(x, distance)
-    return F.normalize(total, dim=2)
+    return in_equal_halves(total, x.shape[2] - 2)
+
+
+def in_equal_halves(vectors: Tensor, width: int) -> Tensor:
+    halves = vectors[..., :width], vectors[..., width:]
+    return torch.cat([F.normalize(half, dim=-1) for half in halves], -1) * math.sqrt(0.5)
 
 
 def best_phrases(scores: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -18,6 +18,7 @@ from conceptserve.errors import ConceptServeError, InvalidInputError, quoted
 from conceptserve.inputs.texts import TextReader
 from conceptserve_training import progress
 from conceptserve_training.networks.backbones import BackboneRecipe
+from conceptserve_training.networks.phrases import phrases
 from conceptserve_training.networks.trunks import Trunk
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -72,9 +73,10 @@ def read_encoder(recipe: BackboneRecipe) -> tuple[dict[str, Any], Any]:
 
 
 class TextEncoder(nn.Module):
-    """From N × windows × tokens to N × places × (width + 1), with the windows one after another.
+    """From N × windows × tokens to N × places × (width + 2), with the windows one after another.
 
-    The last channel numbers the sentences of a window from 1. Padding and added tokens are zeros.
+    After a token's vector come its id, and its sentence's number within the window, from 1. For
+    padding and added tokens, all are zero.
     """
 
     # For each number in the input: 1 or 0.
@@ -119,8 +121,8 @@ class TextEncoder(nn.Module):
             parts = windows.split(max(_TOKENS_AT_ONCE // windows.shape[1], 1))
             if len(parts) > 1:  # long texts: the backward pass computes each part again
                 found = [checkpoint(self._vectors, part, use_reentrant=False) for part in parts]
-                return torch.cat(found).view(len(tokens), -1, self.width + 1)
-        return self._vectors(windows).reshape(tokens.shape[0], -1, self.width + 1)
+                return torch.cat(found).view(len(tokens), -1, self.width + 2)
+        return self._vectors(windows).reshape(tokens.shape[0], -1, self.width + 2)
 
     def _vectors(self, windows: Tensor) -> Tensor:
         ids = torch.where(windows > 0, windows - 1, self._padding_id)
@@ -131,7 +133,7 @@ class TextEncoder(nn.Module):
         ends = self.ends_sentence[windows][..., None]
         # In "Good!!!", the marks all belong to the sentence before them.
         starts = F.pad(ends, (0, 0, 1, 0))[:, :-1] * (1 - ends)
-        return torch.cat([vectors, 1 + starts.cumsum(1)], 2) * is_word
+        return torch.cat([vectors, ids[..., None].float(), 1 + starts.cumsum(1)], 2) * is_word
 
 
 class TextTrunk(Trunk):
@@ -143,6 +145,7 @@ class TextTrunk(Trunk):
     def __init__(self, spec: TextSpec, recipe: BackboneRecipe) -> None:
         encoder = TextEncoder(spec)
         super().__init__(encoder, nn.Identity(), encoder.width, default_steps=1500)
+        self.phrase_width = self.width + encoder.net.get_input_embeddings().weight.shape[1]
         self._spec, self._source = spec, encoder_source(recipe)
         blocks, tuned = encoder.blocks(), recipe.tuned_blocks
         self._tuned = blocks if tuned == "all" else blocks[max(len(blocks) - tuned, 0) :]
@@ -160,7 +163,10 @@ class TextTrunk(Trunk):
         return max(min(enough, affordable), 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.normalize(x[..., :-1].sum(1), dim=1) * math.sqrt(self.width)
+        return F.normalize(x[..., :-2].sum(1), dim=1) * math.sqrt(self.width)
+
+    def phrases(self, x: Tensor) -> Tensor:
+        return phrases(x, self.scaling.net.get_input_embeddings().weight)
 
 
 def _token_roles(spec: TextSpec, count: int) -> tuple[Tensor, Tensor]:

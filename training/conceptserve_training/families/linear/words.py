@@ -157,4 +157,4 @@ def _presence(by_text: Sequence[np.ndarray], keys: np.ndarray) -> Any:
 
 
 def _spread(rows: np.ndarray) -> np.ndarray:
-    return rows[np.unique(np.linspace(0, len(rows) - 1, EXEMPLARS_PER_CONCEPT).astype(int))]
+    return rows.take(np.unique(np.linspace(0, len(rows) - 1, EXEMPLARS_PER_CONCEPT).astype(int)))

@@ -1,10 +1,11 @@
 """A protopnet for text: "this phrase is like that phrase".
 
-A phrase is the mean of a few neighbouring token vectors. A concept is the best cosine between any
-phrase of the text and one prototype, and each prototype is an exact copy of a training phrase.
+A concept is the best cosine between any phrase of the text and one prototype, and each prototype is
+an exact copy of a training phrase.
 
-The encoder is tuned together with the prototypes. They are then copied from the training texts,
-and the head is fitted to the copies. Its weights are never negative.
+The encoder is tuned together with the prototypes. A second loss classifies by the words' half of
+each phrase alone, so that a prototype's own words suit its class. The prototypes are then copied
+from the training texts, and the head is fitted to the copies. Its weights are never negative.
 """
 
 from collections import Counter
@@ -25,7 +26,8 @@ from conceptserve_training.family import Evidence, Stage, Task, TrunkFamily
 from conceptserve_training.fitting.sparse_head import fit_sparse_head
 from conceptserve_training.grounding import top_groundings
 from conceptserve_training.inputs.feed import Batch, Feed
-from conceptserve_training.networks.phrases import best_phrases, phrases
+from conceptserve_training.networks.phrases import best_phrases, in_equal_halves
+from conceptserve_training.networks.text_encoder import TextTrunk
 from conceptserve_training.recipe import DescentRecipe
 
 _INITIAL_TEXTS, _MIN_INITIAL_TEXTS = 500, 12  # in all, and of each class
@@ -39,6 +41,7 @@ class TextProtoPNet(TrunkFamily):
     takes_weights = False
     recipe_type = ProtoPNetRecipe
     recipe: ProtoPNetRecipe
+    trunk: TextTrunk
 
     owners: Tensor  # prototypes: each one's class
     sources: Tensor  # prototypes: the training example that each was copied from
@@ -54,16 +57,16 @@ class TextProtoPNet(TrunkFamily):
         super().__init__(task, recipe)
         classes, each = len(task.classes), recipe.prototypes_per_class
         owners = torch.arange(classes).repeat_interleave(each)
-        self.prototypes = nn.Parameter(torch.randn(len(owners), self.trunk.width))
+        self.prototypes = nn.Parameter(torch.randn(len(owners), self.trunk.phrase_width))
         self.register_buffer("owners", owners)
         self.register_buffer("sources", torch.zeros_like(owners))
         # More classes need a wider range of logits for the right one to stand out.
-        scale = 5 + 3.5 * torch.tensor(classes).log()
+        scale = 10 + 6 * torch.tensor(classes).log()
         self.register_buffer("head", self._owned_by(torch.arange(classes)) * scale / each)
         self.register_buffer("bias", torch.zeros(classes))
 
     def evidence(self, x: Tensor) -> Evidence:
-        best, spans = best_phrases(phrases(x) @ F.normalize(self.prototypes, dim=1).T, x)
+        best, spans = best_phrases(self.trunk.phrases(x) @ self._prototypes().T, x)
         return Evidence(
             activations=best,
             relevances=self.head[None],
@@ -73,11 +76,16 @@ class TextProtoPNet(TrunkFamily):
         )
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        evidence = self.evidence(batch.x)
-        logits, own = self.logits(evidence), self._owned_by(batch.labels)
+        x, labels, width = batch.x, batch.labels, self.trunk.width
+        phrases, prototypes = self.trunk.phrases(x), self._prototypes()
+        best = best_phrases(phrases @ prototypes.T, x)[0]
+        by_words = 2 * best_phrases(phrases[..., width:] @ prototypes[:, width:].T, x)[0]
         return {
-            "classification": F.cross_entropy(logits, batch.labels, label_smoothing=_SMOOTHING),
-            "cluster": -evidence.activations.masked_fill(~own, -1).amax(1).mean(),
+            "classification": F.cross_entropy(
+                best @ self.head.T, labels, label_smoothing=_SMOOTHING
+            ),
+            "words": F.cross_entropy(by_words @ self.head.T, labels),
+            "cluster": -best.masked_fill(~self._owned_by(labels), -1).amax(1).mean(),
         }
 
     def stages(self) -> Sequence[Stage]:
@@ -87,7 +95,7 @@ class TextProtoPNet(TrunkFamily):
             batch_size=recipe.batch_size,
             learning_rate=recipe.learning_rate,
         )
-        losses = {"classification": 1, "cluster": recipe.cluster}
+        losses = {"classification": 1, "words": 1, "cluster": recipe.cluster}
         joint = self.descent("joint", descent, ["prototypes"], **losses)
         epochs = 0 if recipe.joint_epochs == 0 else joint.epochs
         return [
@@ -105,11 +113,11 @@ class TextProtoPNet(TrunkFamily):
             count = max(_INITIAL_TEXTS // classes, _MIN_INITIAL_TEXTS)
             parts = feed.parts("train", members[torch.randperm(len(members))[:count]])
             batches = (feed.take("train", part) for part in parts)
-            points = torch.cat([phrases(x)[x[..., -1] > 0] for x in batches]).unique(dim=0)
+            points = torch.cat(list(map(self._phrases_of, batches))).unique(dim=0)
             slots = (self.owners == label).nonzero()[: len(points), 0]
             clusters = KMeans(len(slots), random_state=self.recipe.seed).fit(points.cpu().numpy())
             centres = torch.from_numpy(clusters.cluster_centers_).to(points)
-            self.prototypes[slots] = F.normalize(centres, dim=1)
+            self.prototypes[slots] = in_equal_halves(centres, self.trunk.width)
 
     @torch.no_grad()
     def push(self, feed: Feed) -> str:
@@ -126,10 +134,10 @@ class TextProtoPNet(TrunkFamily):
 
     @torch.no_grad()
     def reanchor(self, feed: Feed) -> None:
+        before = self._prototypes()
         for slot, source in enumerate(self.sources):
-            x = feed.take("train", source[None])
-            own = phrases(x)[x[..., -1] > 0]
-            self.prototypes[slot] = own[(own @ self.prototypes[slot]).argmax()]
+            own = self._phrases_of(feed.take("train", source[None]))
+            self.prototypes[slot] = own[(own @ before[slot]).argmax()]
 
     @torch.no_grad()
     def fit_head(self, feed: Feed) -> str:
@@ -169,6 +177,12 @@ class TextProtoPNet(TrunkFamily):
 
     def diagnose(self, feed: Feed) -> dict[str, float]:
         return {"terms_per_class": float(self.head.count_nonzero()) / len(self.head)}
+
+    def _prototypes(self) -> Tensor:
+        return in_equal_halves(self.prototypes, self.trunk.width)
+
+    def _phrases_of(self, x: Tensor) -> Tensor:
+        return self.trunk.phrases(x)[x[..., -1] > 0]
 
     def _activations(self, feed: Feed, split: Split) -> Tensor:
         return feed.collect(split, lambda x: self.evidence(x).activations)

@@ -18,9 +18,7 @@ _DEFECT_SIDE, _MAX_DEFECT_SIDE = 448, 896  # pixels; the second takes 6 MB of fe
 
 class ProtoPNetRecipe(BackboneRecipe):
     for_new_runs: ClassVar[Mapping[str, object]] = {"parts": True, "balance": 0.5}
-    for_kinds: ClassVar[ByKind] = {
-        "text": {**TEXT_TUNING, "prototypes_per_class": 5, "cluster": 0.2}
-    }
+    for_kinds: ClassVar[ByKind] = {"text": TEXT_TUNING}
 
     similarity: Literal["cosine", "paper"] = "cosine"
     prototypes_per_class: int = Field(default=10, ge=1)
