@@ -133,7 +133,7 @@ def test_the_example_of_a_family_passes_its_checks_and_is_served(
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_setting_is_documented(family):
-    pages = ("training.md", "data.md", "targets.md", f"families/{family}.md")
+    pages = ("training.md", "data.md", "targets.md", "text.md", f"families/{family}.md")
     text = "".join((DOCS / page).read_text() for page in pages)
     assert [
         key for key in FAMILIES[family].recipe_type.model_fields if f"`{key}`" not in text

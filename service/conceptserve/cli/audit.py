@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from conceptserve.cli.evaluate import SplitName
-from conceptserve.cli.table_options import Columns, DecimalMark, Sheet, hints_from
+from conceptserve.cli.table_options import Columns, DecimalMark, Sheet, Text, hints_from
 from conceptserve.cli.training import AsJson, BundlePath, Data, needing_the_train_extra
 from conceptserve.errors import ConceptServeError
 
@@ -58,6 +58,7 @@ def audit(
     columns: Columns = None,
     decimal: DecimalMark = None,
     sheet: Sheet = None,
+    text: Text = None,
     as_json: AsJson = False,
 ) -> None:
     """Test a model's concepts and write a model card.
@@ -74,8 +75,8 @@ def audit(
         from conceptserve_training.audit import auditing
         from conceptserve_training.audit.requirements import parse
         from conceptserve_training.audit.summary import summary_lines
-    wanted = [parse(text) for text in require or ()]
-    hints = hints_from(columns, decimal, sheet)
+    wanted = [parse(one) for one in require or ()]
+    hints = hints_from(columns, decimal, sheet, text)
     card = auditing.audit(
         bundle, data, split, out, effort, wanted, hints, protected or (), masks, thorough, rewrites
     )

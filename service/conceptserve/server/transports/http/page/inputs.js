@@ -91,7 +91,7 @@ function textEntry({ maxCharacters }, choose) {
   const refuse = (message) => fill(problem, h("p.alert", { role: "alert" }, message));
   const read = async (file) => {
     if (file.size > 4 * (maxCharacters + 1)) { // UTF-8 takes up to four bytes for a character
-      return refuse(`${file.name} has ${file.size.toLocaleString("en")} bytes; expected at most ${limit} characters. Send the text in parts.`);
+      return refuse(`${file.name} has ${file.size.toLocaleString("en")} bytes; expected at most ${limit} characters. Divide it into shorter texts.`);
     }
     try {
       take({ text: new TextDecoder("utf-8", { fatal: true }).decode(await file.arrayBuffer()) }, true);
