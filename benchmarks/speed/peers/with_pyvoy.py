@@ -25,7 +25,7 @@ _START = {"status": 200, "headers": [(b"content-type", b"application/grpc")], "t
 settings = Settings(directory=Path(os.environ["MODEL"]).parent, device="cpu")
 metrics, stack = Metrics(), ExitStack()
 catalog, calls = Catalog(settings, metrics), CallTracker(metrics)
-service = PredictionService(catalog, metrics, None)
+service = PredictionService(catalog, metrics, None, settings)
 
 
 async def app(scope, receive, send) -> None:

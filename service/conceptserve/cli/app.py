@@ -10,6 +10,7 @@ import typer
 
 from conceptserve.cli.audit import audit
 from conceptserve.cli.bench import bench
+from conceptserve.cli.compare import compare
 from conceptserve.cli.demo import demo
 from conceptserve.cli.evaluate import evaluate
 from conceptserve.cli.predict import predict
@@ -45,7 +46,7 @@ def _main_options(version: Annotated[bool, _VERSION] = False) -> None:
 
 
 for command in (
-    *(demo, train, export, evaluate, audit, enroll, rename, disable, revise),
+    *(demo, train, export, evaluate, audit, compare, enroll, rename, disable, revise),
     *(serve, predict, bench, models, rollback, verify),
 ):
     app.command()(command)

@@ -90,7 +90,8 @@ async def running(
         stack.callback(calls.flush)
         if reporter:
             await catalog.load()
-        service = PredictionService(catalog, metrics, decisions)
+        service = PredictionService(catalog, metrics, decisions, settings)
+        stack.push_async_callback(service.close)
         receiver = Receiver(settings, credentials)
         inference = InferenceService(service, catalog, health)
         transport = GrpcTransport(service, inference, settings, receiver, calls)
@@ -98,7 +99,7 @@ async def running(
         stack.push_async_callback(transport.stop)
         http_url = ""
         if settings.http:
-            routes = [*Api(service).routes, *Explorer(catalog).routes]
+            routes = [*Api(service).routes, *inference.routes, *Explorer(catalog).routes]
             http = HttpTransport(routes, settings, receiver, calls)
             await http.start()
             stack.push_async_callback(http.stop)

@@ -13,6 +13,7 @@ from conceptserve.protocol.limits import check_batch_size, check_reply_size
 from conceptserve.protocol.requests import Request
 from conceptserve.server.execution.executor import Job
 from conceptserve.server.models.catalog import Catalog
+from conceptserve.server.settings import Settings
 from conceptserve.server.telemetry.calls import Call, public_error
 from conceptserve.server.telemetry.metrics import Metrics
 from conceptserve.v1 import prediction_pb2 as pb
@@ -26,8 +27,13 @@ _SMALL_REPLY_BYTES = 2**14
 class PredictionService:
     """For the event loop."""
 
-    def __init__(self, catalog: Catalog, metrics: Metrics, log: DecisionLog | None) -> None:
+    def __init__(
+        self, catalog: Catalog, metrics: Metrics, log: DecisionLog | None, settings: Settings
+    ) -> None:
         self._catalog, self._metrics, self._log = catalog, metrics, log
+
+    async def close(self) -> None:
+        """Call once no requests remain."""
 
     async def predict(
         self,

@@ -1,0 +1,5 @@
+"""conceptserve compare"""
+
+
+def compare() -> None:
+    """Compare two versions on labelled data."""
