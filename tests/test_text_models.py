@@ -77,6 +77,14 @@ def test_each_prototype_is_the_training_phrase_that_its_exemplar_shows(text_mode
     assert checked >= 3
 
 
+@pytest.mark.parametrize("family", ["linear", "cbm", "protopnet"])
+def test_gibberish_and_other_languages_are_unfamiliar(text_models, family):
+    usual = "We sat down. The soup was stale. Our waiter was rude."
+    texts = [usual, "xq zvk wrrpt jjf", "Das Essen war kalt", "我的银行卡还没有寄到"]
+    answers = conceptserve.load(text_models / family).predict_batch(texts)
+    assert [one.unfamiliar for one in answers] == [False, True, True, True]
+
+
 def test_a_phrase_stays_in_its_sentence_and_ignores_padding():
     sentences = torch.tensor([0.0, 1, 1, 1, 1, 2, 2, 0, 0])
     x = torch.column_stack([torch.eye(9), torch.arange(9), sentences]) * (sentences > 0)[:, None]

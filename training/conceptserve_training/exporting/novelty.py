@@ -6,19 +6,25 @@ is modelled as a few principal axes and a single variance for all other directio
 
 A blank in a column that had blanks in training is given whichever value makes the row most typical.
 A blank in any other column is unfamiliar, and so is a row that is over half blank.
+
+A tuned encoder puts almost any text near some class. So a text's distance is added to how unusual
+its tokens are, each in units of its spread in training.
 """
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from sklearn.utils.extmath import randomized_svd
 from torch import Tensor, nn
 
-from conceptserve.bundle.manifest import TableSpec
+from conceptserve.bundle.manifest import TableSpec, TextSpec
 from conceptserve.inputs.rows import NO_CATEGORY
+from conceptserve_training.data.disk_array import DiskArray
 from conceptserve_training.family import Evidence, Family
 from conceptserve_training.inputs.registry import input_kind
 from conceptserve_training.networks.distances import squared_distances
 from conceptserve_training.networks.scaling import TableScaling
+from conceptserve_training.networks.surprise import Surprise
 
 _AXES = 64
 # Each axis also excuses a foreign picture's distance along it, so only the best estimated are used.
@@ -38,6 +44,7 @@ class Novelty(nn.Module):
         super().__init__()
         spec = model.task.spec
         self.table = _TableBlanks(spec) if isinstance(spec, TableSpec) else None
+        self.surprise = Surprise(spec) if isinstance(spec, TextSpec) else None
         self._is_for_photos = input_kind(spec).is_large
         for name in ("axes", "damping", "scale", "centre", "means", "precisions"):
             self.register_buffer(name, torch.empty(0))
@@ -83,12 +90,22 @@ class Novelty(nn.Module):
         shrunk = self.axes.square() @ (1 - (1 - self.damping).square())
         self.precisions = (1 - shrunk).clamp(min=1e-6)
 
+    def fit_surprise(self, inputs: DiskArray, rows: np.ndarray, features: Tensor) -> None:
+        """Call after `fit`. `features` are those of these rows of the training inputs."""
+        if self.surprise:
+            self.surprise.fit(inputs)
+            texts = (torch.from_numpy(inputs[[row]]).to(features.device) for row in rows)
+            own = torch.cat(list(map(self.surprise, texts))).std(correction=0).clamp(min=0.1)
+            spread = self._gaps(features).square().sum(1).std(correction=0).clamp(min=0.01)
+            self.surprise.surprises *= spread / own
+
     def forward(self, raw: Tensor, evidence: Evidence) -> Tensor:
         if evidence.novelty is not None:
             return evidence.novelty
-        x = self._whitened(self.features(raw, evidence))
-        nearest = self.means.index_select(0, squared_distances(x, self.means).argmin(1))
-        gaps = x - nearest  # `squared_distances` is imprecise near zero
+        gaps = self._gaps(self.features(raw, evidence))
+        if self.surprise:
+            surprise: Tensor = self.surprise(raw)
+            return gaps.square().sum(1) + surprise
         if not self.table:
             return gaps.square().sum(1)
         blanks = self.table(raw)
@@ -101,6 +118,11 @@ class Novelty(nn.Module):
             )
             gaps = gaps - size * step
         return gaps.square().sum(1).maximum(blanks @ self.table.costs)
+
+    def _gaps(self, features: Tensor) -> Tensor:
+        """From the nearest class mean. `squared_distances` itself is imprecise near zero."""
+        x = self._whitened(features)
+        return x - self.means.index_select(0, squared_distances(x, self.means).argmin(1))
 
     def _whitened(self, features: Tensor) -> Tensor:
         return self._stretched(features - self.centre)

@@ -44,6 +44,8 @@ class DataStatistics:
         classes = model.target.classes_of(feed.dataset.splits["train"].labels[self._rows["train"]])
         if evidence.novelty is None:  # otherwise the family has its own
             self.novelty.fit(features, torch.from_numpy(classes).to(model.device))
+            inputs = feed.dataset.splits["train"].inputs
+            self.novelty.fit_surprise(inputs, self._rows["train"], features)
         self._activations: dict[Split, np.ndarray] = {"train": activations.cpu().numpy()}
         self._scores: dict[Split, np.ndarray] = {}
         for name in feed.held_out:

@@ -21,6 +21,7 @@ from conceptserve_training.family import Evidence, Family, Stage, Task
 from conceptserve_training.fitting.ridge import best_ridge_fit
 from conceptserve_training.grounding import EXEMPLARS_PER_CONCEPT
 from conceptserve_training.inputs.feed import Feed
+from conceptserve_training.networks.surprise import Surprise
 
 _UNKNOWN = 1  # in the input: the tokenizer's id 0
 _CANDIDATES = 5  # as a multiple of `max_words`
@@ -38,7 +39,6 @@ class WordLinear(Family):
     keys: Tensor
     weights: Tensor  # classes × keys
     bias: Tensor
-    surprises: Tensor  # for each number in the input: minus the log of its share of training words
 
     def __init__(self, task: Task, recipe: LinearRecipe) -> None:
         if recipe.sparsity is not None or recipe.max_weights:
@@ -53,7 +53,7 @@ class WordLinear(Family):
         self.register_buffer("keys", torch.tensor([_UNKNOWN]))
         self.register_buffer("weights", torch.zeros(len(task.classes), 1))
         self.register_buffer("bias", torch.zeros(len(task.classes)))
-        self.register_buffer("surprises", torch.zeros(self._base))
+        self.surprise = Surprise(task.spec)
 
     def evidence(self, x: Tensor) -> Evidence:
         words, count = x.flatten(1).long(), len(self.keys)
@@ -72,21 +72,14 @@ class WordLinear(Family):
             relevances=self.weights[None],
             bias=self.bias,
             token_spans=torch.stack([first, last], 2),
-            novelty=self.surprises[words].sum(1) / (words > 0).float().sum(1).clamp(min=1),
+            novelty=self.surprise(x),
         )
 
     def stages(self) -> Sequence[Stage]:
         return [Stage(name="fit", hook=self.fit)]
 
     def fit(self, feed: Feed) -> str:
-        words = np.concatenate(
-            [one.ravel() for one in feed.dataset.splits["train"].inputs.blocks()]
-        )
-        counts = np.bincount(words, minlength=self._base)
-        counts[_UNKNOWN] = 1  # they are many words, and each is rare
-        self.surprises = self.bias.new_tensor(np.log(len(words) / counts.clip(min=1)))
-        self.surprises[0] = 0
-
+        self.surprise.fit(feed.dataset.splits["train"].inputs)
         train, val = self._keys_by_text(feed, "train"), self._keys_by_text(feed, "val")
         keys, texts = np.unique(np.concatenate(train), return_counts=True)
         kept = (-texts).argsort(kind="stable")[: _CANDIDATES * self.recipe.max_words]

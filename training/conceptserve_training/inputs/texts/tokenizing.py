@@ -12,7 +12,7 @@ from conceptserve.errors import InvalidInputError
 if TYPE_CHECKING:
     from conceptserve_training.networks.backbones import BackboneRecipe
 
-UNKNOWN_WORD = "[UNK]"  # its id is 0
+_UNKNOWN_WORD = "[UNK]"  # its id is 0
 
 _WINDOW, _OVERLAP = 128, 16  # sentence models are trained on texts of about this many tokens
 _MAX_WORDS = 50_000
@@ -54,8 +54,8 @@ def words_spec(texts: Sequence[str]) -> TextSpec:
             "no word occurs in two training texts; expected texts that share some words. Check "
             "that --text names the right column"
         )
-    ids = {word: index for index, word in enumerate([UNKNOWN_WORD, *common])}
-    tokenizer = Tokenizer(models.WordLevel(ids, UNKNOWN_WORD))
+    ids = {word: index for index, word in enumerate([_UNKNOWN_WORD, *common])}
+    tokenizer = Tokenizer(models.WordLevel(ids, _UNKNOWN_WORD))
     tokenizer.normalizer, tokenizer.pre_tokenizer = normalizer, splitter
     return TextSpec(
         window=TextSpec.model_fields["max_tokens"].default, tokenizer=tokenizer.to_str()
