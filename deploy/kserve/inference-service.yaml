@@ -6,7 +6,8 @@ spec:
   predictor:
     model:
       modelFormat: { name: conceptserve }
+      # For REST, set conceptserve-rest and v2.
       runtime: conceptserve
-      protocolVersion: v2
+      protocolVersion: grpc-v2
       # One model's folder of versions, or one bundle.
       storageUri: pvc://conceptserve-models/flowers

@@ -9,13 +9,13 @@ spec:
     prometheus.kserve.io/path: /metrics
   supportedModelFormats:
     - { name: conceptserve, version: "1", autoSelect: false }
-  protocolVersions: [grpc-v2, v2]
+  protocolVersions: [grpc-v2]
   tolerations:
     - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }
   containers:
     - name: kserve-container
       image: conceptserve:cuda # the name that you pushed it under
-      # KServe routes to one port, so JSON and the explorer are left out.
+      # KServe routes to one port, so REST has a runtime of its own.
       args: [serve, /mnt/models, "--model-name={{.Name}}", --no-http, --drain-seconds=10]
       ports:
         - { name: h2c, containerPort: 8001, protocol: TCP }

@@ -24,6 +24,7 @@ from conceptserve.server.settings import Settings
 from conceptserve.server.telemetry.calls import Call
 from conceptserve.server.telemetry.metrics import Metrics, ModelMetrics
 from conceptserve.server.telemetry.recent import RecentActivations
+from conceptserve.server.telemetry.stages import StageName
 from conceptserve.server.telemetry.utilisation import Utilisation
 
 _LIGHT_BYTES = 2**14
@@ -88,6 +89,8 @@ class Executor:
         if count == 1:
             results = await self._answer(job, limit)
             receive(results[0])
+            if job.call.stages:
+                _enter([job], "encode")
             return results
         step = limit
         if count and predictor.kind.is_slow_to_decode(job.request.inputs):
@@ -113,6 +116,8 @@ class Executor:
                 finally:
                     for feeder in feeders:
                         feeder.cancel()
+        if job.call.stages:
+            _enter([job], "encode")
         return [result for start in sorted(parts) for result in parts[start]]
 
     async def close(self) -> None:
@@ -133,18 +138,26 @@ class Executor:
         """Decodes on a separate thread only if that saves more time than the handover takes."""
         predictor, call, job.queued_at = job.predictor, job.call, monotonic()
         if call.inputs == 1 and call.size < _LIGHT_BYTES and predictor.is_light(job.options):
+            if call.stages:
+                _enter([job], "queue")
             return await self.batcher.submit_light(job, limit)
         # A decoder's thread gains nothing if the model is idle, or keeps every core busy anyway.
         runs_singly = predictor.device == "cpu" and predictor.max_batch == 1
         is_small = call.inputs == 1 and call.size < _SMALL_FILE_BYTES
         if not (is_small and (runs_singly or self.admission.requests == 1)):
+            if call.stages:  # with the wait for a decoder's thread
+                _enter([job], "decode")
             try:
                 loop = asyncio.get_running_loop()
                 batch = await loop.run_in_executor(self._decoders, self._decoded, job)
             except Exception as crash:
                 return crash
             if not len(batch.tensor):
+                if call.stages:
+                    _enter([job], None)
                 return BatchResult.of_errors(batch.errors)
+        if call.stages:
+            _enter([job], "queue")
         return await self.batcher.submit(job, len(job.inputs), limit)
 
     # The rest runs on the model's threads or, for light jobs, on the event loop.
@@ -207,14 +220,22 @@ class Executor:
         return [results[id(job)] for job in jobs]
 
     def _predict(self, predictor: Predictor, jobs: list[Job]) -> list[BatchResult]:
+        if traced := [job for job in jobs if job.call.stages]:
+            _enter([job for job in traced if job.batch is None], "decode")
         self._decode_single_inputs(predictor, jobs)
         work = [(self._decoded(job), job.options) for job in jobs]
         began = computed = monotonic()
         rows = 0
+        if traced:
+            _enter([job for job in traced if not _has_rows(job)], None)
+            traced = list(filter(_has_rows, traced))
+            _enter(traced, "run", sum([len(batch.tensor) for batch, _ in work]))
 
         def on_computed(outputs: Outputs) -> None:
             nonlocal computed, rows
             computed, rows = monotonic(), len(outputs[ACTIVATIONS])
+            if traced:
+                _enter(traced, "explain")
             self.recent.add(predictor, outputs[ACTIVATIONS])
 
         try:
@@ -226,6 +247,8 @@ class Executor:
                 log.exception("%s can no longer run", predictor.bundle.name)
             self.device_lost, message = True, "this server's device has failed"
             return [_failed(UnavailableError(message), len(job.inputs)) for job in jobs]
+        if traced:
+            _enter(traced, None)
         if rows:
             graph, whole = computed - began, monotonic() - began
             at_once = len(self.batcher.running_since()) or 1
@@ -236,6 +259,18 @@ class Executor:
             waits = [began - job.queued_at for job in jobs]
             self._metrics.queue.observe_each(waits, [len(result.rows) for result in results])
         return results
+
+
+def _enter(jobs: list[Job], stage: StageName | None, batch_size: int = 0) -> None:
+    """Calls that share a batch all get the batch's times, since each waits for all of it."""
+    now = monotonic()
+    for job in jobs:
+        if stages := job.call.stages:
+            stages.enter(job.inputs.start, stage, now, batch_size)
+
+
+def _has_rows(job: Job) -> bool:
+    return job.batch is not None and len(job.batch.tensor) > 0
 
 
 def _amount_of_work(jobs: list[Job]) -> tuple[int, int]:

@@ -66,6 +66,8 @@ def _text_line(level: str, entry: Entry) -> str:
         line += f" in {1000 * fields['seconds']:.1f} ms"
     if "request_id" in fields:
         line += f" [{fields['request_id']}]"
+    if "trace_id" in fields:
+        line += f" trace {fields['trace_id']}"
     return f"{line}\n{fields['traceback']}" if "traceback" in fields else line
 
 

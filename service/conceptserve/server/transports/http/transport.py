@@ -24,6 +24,7 @@ from conceptserve.server.settings import Settings
 from conceptserve.server.telemetry.calls import Call, CallTracker, public_error
 from conceptserve.server.transports.http.api import HttpRequest, Route
 from conceptserve.server.transports.http.connections import Connections
+from conceptserve.server.transports.http.endpoints import Endpoint, EndpointRequest, Reply
 from conceptserve.server.transports.http.explorer import page_files
 from conceptserve.server.transports.http.origins import OriginChecker
 from conceptserve.server.transports.receiver import Receiver
@@ -68,7 +69,11 @@ class HttpTransport:
     """Binds its port when it is created, on the event loop."""
 
     def __init__(
-        self, routes: Sequence[Route], settings: Settings, receiver: Receiver, calls: CallTracker
+        self,
+        routes: Sequence[Route | Endpoint],
+        settings: Settings,
+        receiver: Receiver,
+        calls: CallTracker,
     ) -> None:
         self._routes, self._settings = routes, settings
         self._receiver, self._calls = receiver, calls
@@ -103,7 +108,7 @@ class HttpTransport:
                 return _response(*self._files[path], policy=_PAGE_POLICY)
             route, names = self._find(verb, path)
         except ConceptServeError as error:
-            return _error_response(error, "")
+            return _error_response(error, "", path)
         else:
             response = await self._call(route, names, request)
         finally:
@@ -113,37 +118,56 @@ class HttpTransport:
             response.force_close()
         return response
 
-    def _find(self, verb: str, path: str) -> tuple[Route, dict[str, str]]:
+    def _find(self, verb: str, path: str) -> tuple[Route | Endpoint, dict[str, str]]:
         for route in self._routes:
             if found := route.pattern.fullmatch(path):
                 if route.verb != verb:
                     raise _WrongVerbError(verb, route.verb)
                 return route, found.groupdict()
+        if _is_open_inference(path):
+            raise NotFoundError(
+                f"got the path {quoted(path)}; expected /v2, /v2/health/live or ready, or "
+                "/v2/models/NAME[/versions/N] alone or with /infer, /ready or /config"
+            )
         raise NotFoundError(
             f"got the path {quoted(path)}; expected one in /openapi.json, such as "
             "/v1/models/NAME:predict"
         )
 
     async def _call(
-        self, route: Route, names: dict[str, str], request: web.BaseRequest
+        self, route: Route | Endpoint, names: dict[str, str], request: web.BaseRequest
     ) -> web.Response:
         headers = request.headers
-        call = self._calls.begin("http", route.method, headers.get(REQUEST_ID, ""), None)
+        if isinstance(route, Endpoint) and route.is_probe:
+            call = Call("http", route.method, "", None)
+            return _reply_response(await route.answer(EndpointRequest(names, headers, b""), call))
+        call = self._calls.begin("http", route.method, headers.get(REQUEST_ID, ""), None, headers)
+        if call.trace:
+            call.trace.describe_http(request.method, route.path, request.path, request.scheme)
         try:
             self._receiver.authorise(headers.get(AUTHORIZATION, ""))
             if TIMEOUT_HEADER in headers:
                 call.set_timeout(_seconds(headers[TIMEOUT_HEADER]))
             body = await self._body(request, call) if route.verb == "POST" else b""
-            content_type = headers.get("Content-Type", "").lower()
-            reply = await route.answer(HttpRequest(names, request.query, content_type, body), call)
+            if isinstance(route, Endpoint):
+                reply = await route.answer(EndpointRequest(names, headers, body), call)
+                response = _reply_response(reply)
+                response.headers[REQUEST_ID] = call.id
+            else:
+                content_type = headers.get("Content-Type", "").lower()
+                http = HttpRequest(names, request.query, content_type, body)
+                content = await route.answer(http, call)
+                policy = "" if route.media_type == "application/json" else _CARD_POLICY
+                response = _response(content, route.media_type, policy, {REQUEST_ID: call.id})
+        except Exception as error:
+            response = _error_response(public_error(error, call), call.id, route.path)
+            self._calls.end(call, error, response.status)
+            return response
         except BaseException as error:
             self._calls.end(call, error)
-            if not isinstance(error, Exception):
-                raise
-            return _error_response(public_error(error, call), call.id)
-        self._calls.end(call, None)
-        policy = "" if route.media_type == "application/json" else _CARD_POLICY
-        return _response(reply, route.media_type, policy, {REQUEST_ID: call.id})
+            raise
+        self._calls.end(call, None, response.status)
+        return response
 
     async def _body(self, request: web.BaseRequest, call: Call) -> bytes:
         if (encoding := request.headers.get("Content-Encoding", "identity")) != "identity":
@@ -196,7 +220,17 @@ def _response(
     return web.Response(body=body, headers=headers)
 
 
-def _error_response(error: ConceptServeError, request_id: str) -> web.Response:
+def _reply_response(reply: Reply) -> web.Response:
+    response = _response(reply.body, reply.media_type, more=dict(reply.headers))
+    response.set_status(reply.status)
+    return response
+
+
+def _is_open_inference(path: str) -> bool:
+    return path == "/v2" or path.startswith("/v2/")
+
+
+def _error_response(error: ConceptServeError, request_id: str, path: str) -> web.Response:
     status = _HTTP_STATUSES.get(error.code, 500)
     headers = {REQUEST_ID: request_id} if request_id else {}
     if isinstance(error, OverloadedError):
@@ -206,7 +240,5 @@ def _error_response(error: ConceptServeError, request_id: str) -> web.Response:
     elif status == 401:
         headers["WWW-Authenticate"] = "Bearer"
     details = {"code": status, "status": error.code.name, "message": str(error)}
-    body = to_bytes({"error": details | {"requestId": request_id}})
-    response = _response(body, "application/json", more=headers)
-    response.set_status(status)
-    return response
+    content = str(error) if _is_open_inference(path) else details | {"requestId": request_id}
+    return _reply_response(Reply(to_bytes({"error": content}), status=status, headers=headers))

@@ -1,11 +1,17 @@
-"""Counting a request's tensors by their shapes, before any value is unpacked."""
+"""Counting a request's tensors before any value is unpacked."""
 
 import math
 from typing import Any
 
 from conceptserve.errors import InvalidInputError, quoted
 from conceptserve.predictor import Predictor
-from conceptserve.protocol.limits import MAX_BATCH_INPUTS, MAX_TENSOR_CELLS, too_many
+from conceptserve.protocol.json_counts import _structure
+from conceptserve.protocol.limits import (
+    MAX_BATCH_INPUTS,
+    MAX_JSON_CONTAINERS,
+    MAX_TENSOR_CELLS,
+    too_many,
+)
 
 
 def check_counts(request: Any, predictor: Predictor) -> None:
@@ -25,3 +31,18 @@ def check_counts(request: Any, predictor: Predictor) -> None:
             raise too_many("inputs", rows, MAX_BATCH_INPUTS)
     if len(request.inputs) > 1 and cells > MAX_TENSOR_CELLS:
         raise too_many("the values of all the columns' tensors", cells, MAX_TENSOR_CELLS)
+
+
+def check_json_counts(text: bytes) -> None:
+    """A tensor's array may be longer than any in the native calls, so the total is limited."""
+    marks = _structure(text)
+    if (count := marks.count(b"{") + marks.count(b"[")) > MAX_JSON_CONTAINERS:
+        raise InvalidInputError(
+            f"the body: got {count} objects and arrays; expected at most {MAX_JSON_CONTAINERS}. "
+            "Send each tensor's data flat, or as binary data"
+        )
+    if (count := marks.count(b",") + 1) > MAX_TENSOR_CELLS:
+        raise InvalidInputError(
+            f"the body: got {count} JSON values; expected at most {MAX_TENSOR_CELLS}. Send fewer "
+            "inputs, images as files, or the tensors as binary data"
+        )

@@ -1,7 +1,7 @@
 """The protocol's tensors as NumPy arrays, and back."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -46,22 +46,37 @@ def datatype_of(dtype: str) -> str:
     return next(name for name, (layout, _) in _DATATYPES.items() if np.dtype(layout) == dtype)
 
 
+def layout_of(datatype: str) -> str:
+    if datatype not in _DATATYPES:
+        expected = listed(_DATATYPES, limit=len(_DATATYPES))
+        raise InvalidInputError(f"got the datatype {quoted(datatype)}; expected {expected}")
+    return _DATATYPES[datatype][0]
+
+
 def add_output(response: Any, name: str, datatype: str, values: object) -> None:
     """Adds a tensor as raw contents, the only form in which tritonclient reads numbers."""
-    array = np.asarray(values, _DATATYPES[datatype][0])
+    array = as_array(datatype, values)
     response.outputs.add(name=name, datatype=datatype, shape=array.shape)
-    if datatype == "BYTES":
-        texts = (text.encode() for text in array.flat)
-        response.raw_output_contents.append(b"".join(_length(text) + text for text in texts))
-    else:
-        response.raw_output_contents.append(array.tobytes())
+    response.raw_output_contents.append(as_raw(array))
+
+
+def as_array(datatype: str, values: object) -> np.ndarray:
+    return np.asarray(values, layout_of(datatype))
+
+
+def as_raw(array: np.ndarray) -> bytes:
+    if array.dtype == object:
+        return with_lengths(text.encode() for text in array.flat)
+    return array.tobytes()
+
+
+def with_lengths(elements: Iterable[bytes]) -> bytes:
+    """The raw contents of a BYTES tensor."""
+    return b"".join([len(one).to_bytes(4, "little") + one for one in elements])
 
 
 def _array(tensor: Any, raw: bytes | None) -> np.ndarray:
-    if tensor.datatype not in _DATATYPES:
-        expected = listed(_DATATYPES, limit=len(_DATATYPES))
-        raise InvalidInputError(f"got the datatype {quoted(tensor.datatype)}; expected {expected}")
-    (layout, field), shape = _DATATYPES[tensor.datatype], tuple(tensor.shape[:6])
+    layout, shape = layout_of(tensor.datatype), tuple(tensor.shape[:6])
     if len(shape) > 5 or min(shape, default=1) < 1:
         raise InvalidInputError(f"got the shape {list(shape)}; expected up to 5 sizes of 1 or more")
     count = math.prod(shape)
@@ -72,6 +87,7 @@ def _array(tensor: Any, raw: bytes | None) -> np.ndarray:
         )
     try:
         if raw is None:
+            field = _DATATYPES[tensor.datatype][1]
             with np.errstate(over="raise"):  # FP16 arrives in a field of float32
                 array = np.array(getattr(tensor.contents, field)[:], layout)
         elif layout == "O":
@@ -98,7 +114,3 @@ def _elements(raw: bytes, most: int) -> Iterator[bytes]:
         if end > len(raw):
             raise ValueError("an element runs past the end")
         yield raw[start:end]
-
-
-def _length(data: bytes) -> bytes:
-    return len(data).to_bytes(4, "little")
