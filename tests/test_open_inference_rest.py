@@ -2,6 +2,7 @@
 
 import base64
 import json
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -10,6 +11,8 @@ import pytest
 import yaml
 
 from conceptserve import Client
+from conceptserve.bundle.promotions import Promotions, Trial, write_promotions
+from conceptserve.bundle.versions import PIN_FILE
 from conceptserve.protocol import limits
 from conceptserve.server.health import Health
 from conceptserve.server.settings import Settings
@@ -221,6 +224,23 @@ def test_tokens_limits_metrics_and_the_decision_log_apply(directory, tmp_path, m
         assert (reply.status, "name the outputs" in reply.json["error"]) == (413, True)
     (record,) = map(json.loads, (tmp_path / "log").read_text().splitlines())
     assert record["request_id"] == "answered"
+
+
+def test_an_alias_and_a_requests_id_choose_the_version_in_both_forms(directory):
+    shutil.copytree(directory / "penguins/1", directory / "penguins/2")
+    (directory / "penguins" / PIN_FILE).write_text("1")
+    promotions = Promotions(aliases={"next": 2}, candidate=Trial(version=2, share=0.5))
+    write_promotions(directory / "penguins", promotions)
+    with serving(directory, only=("penguins",)) as server:
+        for name in ("penguins@next", "penguins%40next"):
+            assert fetch(server, f"/v2/models/{name}/ready").status == 200
+            assert fetch(server, f"/v2/models/{name}").json["versions"] == ["1", "2"]
+            assert fetch(server, f"/v2/models/{name}/infer", ONE_ROW).json["model_version"] == "2"
+        assert "'next'" in fetch(server, "/v2/models/penguins@nxt/infer", ONE_ROW).json["error"]
+        ids = list(map(str, range(30)))
+        rest = [fetch(server, PENGUINS, ONE_ROW | {"id": one}).json["model_version"] for one in ids]
+        assert rest == [infer(server, "penguins", ROW, id=one).model_version for one in ids]
+        assert set(rest) == {"1", "2"}
 
 
 def test_a_server_that_is_not_ready_says_so_by_its_status(demo, monkeypatch):

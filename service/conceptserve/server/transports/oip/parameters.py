@@ -1,15 +1,23 @@
-"""What a request asks for besides its inputs: the outputs, and how to explain them."""
+"""What a request asks for besides its inputs: its id, the outputs, and how to explain them."""
 
 from typing import Any
 
 from conceptserve.bundle.manifest import Manifest
 from conceptserve.errors import InvalidInputError, listed, quoted
 from conceptserve.explain.options import Options
+from conceptserve.protocol.headers import REQUEST_ID_PATTERN
 from conceptserve.protocol.requests import read_options
+from conceptserve.server.telemetry.calls import Call
 from conceptserve.server.transports.oip.signature import Signature, output_signatures
 from conceptserve.v1 import prediction_pb2 as pb
 
 OPTION_NAMES = {"top_k": "a count", "label": "a class", "against": "a class"}
+
+
+def adopt_id(call: Call, request_id: str) -> None:
+    """Call it before the version is chosen, since a trial chooses by the id."""
+    if REQUEST_ID_PATTERN.fullmatch(request_id):
+        call.id = request_id
 
 
 def requested_outputs(request: Any, manifest: Manifest) -> dict[str, Signature]:

@@ -7,8 +7,13 @@ from conceptserve.protocol.json_form import to_bytes
 from conceptserve.server.telemetry.calls import Call
 from conceptserve.server.transports.http.endpoints import Endpoint, EndpointRequest, Reply
 from conceptserve.server.transports.oip.messages import message
+from conceptserve.server.transports.oip.parameters import adopt_id
 from conceptserve.server.transports.oip.replies import RestForm
-from conceptserve.server.transports.oip.rest_requests import JSON_LENGTH, read_rest_request
+from conceptserve.server.transports.oip.rest_requests import (
+    JSON_LENGTH,
+    parse_body,
+    read_rest_request,
+)
 
 if TYPE_CHECKING:
     from conceptserve.server.transports.oip.service import InferenceService
@@ -61,10 +66,13 @@ class RestRoutes:
 
     async def _infer(self, http: EndpointRequest, call: Call) -> Reply:
         service, name = self._service, http.path["name"]
+        parse = partial(parse_body, http.body, http.headers.get(JSON_LENGTH))
+        parsed = await service.unpack(name, call, parse)
+        adopt_id(call, parsed.document.id or "")
         predictor = await service.predictor(name, http.path.get("version", ""), call)
         reads_files = "image" in predictor.kind.forms
-        read = partial(read_rest_request, http.body, http.headers.get(JSON_LENGTH), reads_files)
-        request = await service.unpack(name, call, read)
+        request = await service.unpack(name, call, partial(read_rest_request, parsed, reads_files))
+        del parsed  # it is many times the size of the tensors, and the call may wait for long
         request.message.model_name = name
         request.message.id = request.message.id or call.id  # which feedback needs
         form = RestForm(request.wants_binary)

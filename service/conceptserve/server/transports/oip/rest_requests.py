@@ -48,6 +48,12 @@ class _Body(_Part):
     outputs: Annotated[list[_Output], _LIST] | None = None
 
 
+class ParsedBody(NamedTuple):
+    document: _Body
+    data: bytes
+    json_length: int
+
+
 class RestRequest(NamedTuple):
     message: Any  # a ModelInferRequest, without the model's name and version
     binary_outputs: dict[str, bool]  # for those that say
@@ -57,11 +63,16 @@ class RestRequest(NamedTuple):
         return self.binary_outputs.get(output, self.binary_by_default)
 
 
-def read_rest_request(data: bytes, json_length: str | None, reads_files: bool) -> RestRequest:
+def parse_body(data: bytes, json_length: str | None) -> ParsedBody:
+    """`json_length` is the header's text, if it came."""
+    length = len(data) if json_length is None else _json_length(json_length, len(data))
+    return ParsedBody(_parse(data[:length]), data, length)
+
+
+def read_rest_request(parsed: ParsedBody, reads_files: bool) -> RestRequest:
     """If the model `reads_files`, strings are base64, since JSON has no other way to hold one."""
-    at = len(data) if json_length is None else _json_length(json_length, len(data))
-    body, request = _parse(data[:at]), message("ModelInferRequest")()
-    request.id = body.id or ""
+    body, data, at = parsed
+    request = message("ModelInferRequest")(id=body.id)
     for tensor in body.inputs:
         try:
             if (size := tensor.get("binary_data_size")) is None:

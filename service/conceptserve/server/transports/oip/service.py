@@ -12,7 +12,6 @@ from conceptserve.bundle.versions import version_number
 from conceptserve.errors import NotFoundError, UnavailableError, quoted
 from conceptserve.inputs.raw import RawInputs
 from conceptserve.predictor import Predictor
-from conceptserve.protocol.headers import REQUEST_ID_PATTERN
 from conceptserve.protocol.limits import check_batch_size, check_reply_size
 from conceptserve.protocol.requests import Request
 from conceptserve.server.health import Health
@@ -21,7 +20,11 @@ from conceptserve.server.service import PredictionService
 from conceptserve.server.telemetry.calls import Call
 from conceptserve.server.transports.oip.counts import check_counts
 from conceptserve.server.transports.oip.messages import message
-from conceptserve.server.transports.oip.parameters import requested_options, requested_outputs
+from conceptserve.server.transports.oip.parameters import (
+    adopt_id,
+    requested_options,
+    requested_outputs,
+)
 from conceptserve.server.transports.oip.replies import (
     SMALLER_REPLY,
     GrpcForm,
@@ -92,13 +95,12 @@ class InferenceService:
         return message("ModelConfigResponse")(config=config)
 
     async def model_infer(self, request: Any, call: Call) -> bytes:
+        adopt_id(call, request.id)
         predictor = await self.predictor(request.model_name, request.model_version, call)
         return await self.infer(request, call, predictor, GrpcForm())
 
     async def infer(self, request: Any, call: Call, predictor: Predictor, form: ReplyForm) -> bytes:
         name = request.model_name
-        if REQUEST_ID_PATTERN.fullmatch(request.id):
-            call.id = request.id
         wanted = requested_outputs(request, predictor.bundle.manifest)
         options = requested_options(request)
 
