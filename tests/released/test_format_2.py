@@ -1,7 +1,8 @@
-"""Files of format 2 open whole. They were trained on the penguins, and are never regenerated.
+"""Files of format 2 open whole. They are never regenerated.
 
 `decision` is a gam with a positive class, `mass` a rule list for a number, and `labels` a
-multilabel linear model.
+multilabel linear model, all of the penguins. `words`, `aspects` and `phrases` are a linear model, a
+cbm and a protopnet of the made-up reviews beside them.
 """
 
 import pytest
@@ -55,3 +56,23 @@ def test_a_checkpoint_exports_to_the_same_model(name, penguins_csv, tmp_path):
     old, new = load(name).predict(PENGUIN), conceptserve.load(again).predict(PENGUIN)
     assert (new.label, new.labels, new.threshold) == (old.label, old.labels, old.threshold)
     assert new.explanation.logit == pytest.approx(old.explanation.logit, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "logit", "concept", "passage"),
+    [
+        ("words", 2.3371, "rude", "rude"),
+        ("aspects", 5.7665, "food=good", "Our waiter was rude"),
+        ("phrases", 12.3232, "unhappy #2", "waiter was rude."),
+    ],
+)
+def test_a_text_model_and_its_checkpoint_keep_their_passages(
+    name, logit, concept, passage, tmp_path
+):
+    checkpoint, text = FORMAT_2 / f"{name}-1.safetensors", "We sat down. Our waiter was rude."
+    again = export(checkpoint, data=FORMAT_2 / "reviews.csv", out=tmp_path, device="cpu")
+    for model in (load(name), conceptserve.load(again)):
+        explanation = model.predict(text).explanation
+        first = explanation.terms[0]
+        assert explanation.logit == pytest.approx(logit, abs=1e-3)
+        assert (first.concept_name, text[first.span.start : first.span.end]) == (concept, passage)
