@@ -256,7 +256,7 @@ def test_a_server_that_is_not_ready_says_so_by_its_status(demo, monkeypatch):
 )
 def test_each_kserve_runtime_serves_its_protocol_on_its_one_port(file):
     spec = yaml.safe_load(file.read_text())["spec"]
-    (protocol,), (container,) = spec["protocolVersions"], spec["containers"]
+    (protocol, *_), (container,) = spec["protocolVersions"], spec["containers"]
     ((port,), probe) = container["ports"], container["readinessProbe"]
     _, *arguments = (
         one.replace("{{.Name}}", "birds").replace("/mnt/models", str(ROOT / "exported/penguins"))

@@ -9,7 +9,8 @@ spec:
     prometheus.kserve.io/path: /metrics
   supportedModelFormats:
     - { name: conceptserve, version: "1", autoSelect: false }
-  protocolVersions: [grpc-v2]
+  # A gRPC service may say v2 as well, as KServe's own examples do.
+  protocolVersions: [grpc-v2, v2]
   tolerations:
     - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }
   containers:

@@ -1,4 +1,5 @@
-# Lets KServe run bundles, over the Open Inference Protocol's REST. See docs/deployment.md.
+# Lets KServe run bundles, over the Open Inference Protocol's REST. A service must name it
+# as its `runtime`. See docs/deployment.md.
 apiVersion: serving.kserve.io/v1alpha1
 kind: ServingRuntime
 metadata:
@@ -8,7 +9,7 @@ spec:
     prometheus.kserve.io/port: "8002"
     prometheus.kserve.io/path: /metrics
   supportedModelFormats:
-    - { name: conceptserve, version: "1", autoSelect: true }
+    - { name: conceptserve, version: "1", autoSelect: false }
   protocolVersions: [v2]
   containers:
     - name: kserve-container

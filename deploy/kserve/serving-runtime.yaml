@@ -9,7 +9,8 @@ spec:
     prometheus.kserve.io/path: /metrics
   supportedModelFormats:
     - { name: conceptserve, version: "1", autoSelect: true }
-  protocolVersions: [grpc-v2]
+  # A gRPC service may say v2 as well, as KServe's own examples do.
+  protocolVersions: [grpc-v2, v2]
   containers:
     - name: kserve-container
       image: conceptserve:cpu # the name that you pushed it under
