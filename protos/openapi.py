@@ -32,12 +32,13 @@ ROUTES = {
     "ListModels": ("get", "/v1/models"),
     "GetModel": ("get", "/v1/models/{name}"),
     "GetConcept": ("get", "/v1/models/{name}/concepts/{id}"),
+    "Feedback": ("post", "/v1/models/{name}:feedback"),
 }
 FAILURES = {
     400: "The message names the field, what came and what was expected.",
     401: "The bearer token is missing or unknown.",
     403: "The request came from another site's page, or under an unknown Host.",
-    404: "There is no such model, version or concept.",
+    404: "There is no such model, version, alias, concept or decision.",
     408: "The body took too long to arrive.",
     413: "The request or reply is too large, or the timeout too short, for even an idle server.",
     429: "The model is overloaded. Retry-After says when to try again.",
@@ -89,7 +90,8 @@ def operation(index: int, method, schemas: dict) -> dict:
     (verb, path), count, text = ROUTES[method.name], SCALARS[Field.TYPE_UINT32], {"type": "string"}
     parameters = [parameter("header", "x-request-id", text, "For the logs. It comes back.")]
     if "{name}" in path:
-        parameters.append(parameter("path", "name", text, "The model's name."))
+        parameters.append(parameter("path", "name", text, "The model's name, or NAME@ALIAS."))
+    if "{name}" in path and method.name != "Feedback":
         parameters.append(parameter("query", "version", count, "0 takes the default."))
     if "{id}" in path:
         parameters.append(parameter("path", "id", count, "The concept's index."))
@@ -100,7 +102,10 @@ def operation(index: int, method, schemas: dict) -> dict:
         "responses": {"200": as_json("The answer.", method.output_type)}
         | {str(code): {"$ref": f"#/components/responses/{code}"} for code in FAILURES},
     }
-    if verb == "post":
+    if method.name == "Feedback":
+        body = as_json("`model` may be left out.", method.input_type)
+        result["requestBody"] = body | {"required": True}
+    elif verb == "post":
         seconds = {"type": "number", "exclusiveMinimum": 0}
         why = "How long you will wait, so that a busy server can refuse at once."
         parameters.append(parameter("header", "x-timeout-seconds", seconds, why))

@@ -264,7 +264,7 @@ def test_health_and_reflection(server):
             assert reply.status == reply.SERVING
         database = ProtoReflectionDescriptorDatabase(channel)
         assert SERVICE in database.get_services()
-        assert len(database.FindFileContainingSymbol(SERVICE).service[0].method) == 7
+        assert len(database.FindFileContainingSymbol(SERVICE).service[0].method) == 8
     for path in ("healthz", "readyz"):
         with urllib.request.urlopen(f"{server.metrics}/{path}") as reply:
             assert reply.status == 200

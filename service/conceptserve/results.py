@@ -344,6 +344,15 @@ class TextInput:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Candidate:
+    """A version on trial in the requests that name no version or alias."""
+
+    version: int
+    share: float  # of those requests, which it answers
+    shadow: bool  # whether it is also run on the others, to count disagreements
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelInfo:
     """One version of a model. `list_models` leaves the fields from `classes` on empty."""
 
@@ -354,7 +363,7 @@ class ModelInfo:
     metrics: dict[str, float]
     sha256: str  # of the bundle's manifest
     versions: tuple[int, ...] = field(compare=False)  # all that a server has of this model
-    pinned_version: int = field(compare=False)  # where a rollback holds its default, or 0
+    pinned_version: int = field(compare=False)  # the promoted or rolled back default, or 0
     takes_activations: bool  # whether an intervention may set one
     classes: tuple[str, ...]
     concepts: tuple[Concept, ...]
@@ -365,6 +374,8 @@ class ModelInfo:
     positive: str = ""
     thresholds: tuple[float, ...] = ()  # of the positive class, or of each label
     text: TextInput | None = None  # if it is a text model
+    aliases: dict[str, int] = field(default_factory=dict, compare=False)  # versions, by alias
+    candidate: Candidate | None = field(default=None, compare=False)
 
     def to_dataframe(self) -> "DataFrame":
         """A row for each concept under its id, most important first, or for each rule in order."""
@@ -403,3 +414,14 @@ class Rejection:
     version: int
     reason: str
     message: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeedbackReceipt:
+    """How a prediction compares with the outcome that the server has now stored for it."""
+
+    model: str
+    version: int  # that answered
+    correct: bool | None  # None for regression
+    error: float | None  # for regression: the prediction minus the outcome
+    replaced: bool  # whether it took the place of a different outcome

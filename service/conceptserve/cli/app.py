@@ -13,7 +13,9 @@ from conceptserve.cli.bench import bench
 from conceptserve.cli.compare import compare
 from conceptserve.cli.demo import demo
 from conceptserve.cli.evaluate import evaluate
+from conceptserve.cli.outcomes import outcomes
 from conceptserve.cli.predict import predict
+from conceptserve.cli.promote import promote
 from conceptserve.cli.revising import disable, enroll, rename, revise
 from conceptserve.cli.serve import serve
 from conceptserve.cli.stopping import cleaning_up_on_signals
@@ -47,7 +49,7 @@ def _main_options(version: Annotated[bool, _VERSION] = False) -> None:
 
 for command in (
     *(demo, train, export, evaluate, audit, compare, enroll, rename, disable, revise),
-    *(serve, predict, bench, models, rollback, verify),
+    *(serve, predict, bench, models, promote, rollback, verify, outcomes),
 ):
     app.command()(command)
 

@@ -5,7 +5,6 @@ import dataclasses
 import json
 from contextlib import ExitStack
 from itertools import islice
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -74,7 +73,7 @@ def bench(
         if server is None and remote.is_path(model):
             from conceptserve.bundle.reading import open_bundle
 
-            bundle, token, tls = open_bundle(Path(model)), None, None
+            bundle, token, tls = open_bundle(remote.bundle_path(model)), None, None
             model, server = bundle.name, stack.enter_context(spawn_server(bundle.path, *flags)).grpc
         elif flags != ["--workers=1", "--device=auto"]:
             raise InvalidInputError(
@@ -129,7 +128,8 @@ def _read(arguments: list[str], info: ModelInfo, text_column: str | None) -> lis
 
 
 def _exemplars(client: Client, info: ModelInfo) -> list[pb.Input]:
-    concepts = (client.get_concept(info.name, concept.id) for concept in info.concepts[:32])
+    ids = (concept.id for concept in info.concepts[:32])
+    concepts = (client.get_concept(info.name, one, version=info.version) for one in ids)
     found = (
         one.image or one.row or one.text for concept in concepts for one in concept.exemplars[:1]
     )

@@ -34,7 +34,9 @@ _ROWS_PER_CALL, _IMAGES_PER_CALL = 1024, 8
 @remote.with_connection_flags
 def predict(
     connection: remote.Connection,
-    model: Annotated[str, typer.Argument(help="A served model's name, or a bundle's path.")],
+    model: Annotated[
+        str, typer.Argument(help="A served model's NAME or NAME@ALIAS, or a bundle's path.")
+    ],
     inputs: Annotated[
         list[str],
         typer.Argument(help="Texts, a JSON row, or files and folders of images, tables or texts."),
@@ -110,15 +112,15 @@ def predict(
         predict_batch: Callable[..., list[Outcome]]
         get_concept: Callable[[int], Concept]
         if connection.server is None and remote.is_path(model):
-            local = load(Path(model, str(version)) if version else model)
+            local = load(Path(model, str(version)) if version else remote.bundle_path(model))
             info = local.get_model()
             predict_batch, get_concept = local.predict_batch, local.get_concept
         else:
             client = stack.enter_context(connection.client())
             # Pinned, so that every reply and exemplar comes from one version.
             info = client.get_model(model, version=version)
-            predict_batch = partial(client.predict_batch, model, version=info.version)
-            get_concept = partial(client.get_concept, model, version=info.version)
+            predict_batch = partial(client.predict_batch, info.name, version=info.version)
+            get_concept = partial(client.get_concept, info.name, version=info.version)
         if picture and info.text:
             raise InvalidInputError(f"--picture: {quoted(info.name)} reads texts; leave it out")
         get_concept = lru_cache(1024)(get_concept)

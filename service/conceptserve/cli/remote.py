@@ -10,10 +10,11 @@ from typing import Annotated, Any
 
 import typer
 
+from conceptserve.bundle.promotions import read_promotions
 from conceptserve.bundle.versions import is_bundle, is_unfinished, version_folders
 from conceptserve.client.clients import DEFAULT_ADDRESS, Client
 from conceptserve.client.connection import Tls
-from conceptserve.errors import InvalidInputError
+from conceptserve.errors import InvalidInputError, listed, quoted
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,3 +71,14 @@ def is_path(model: str) -> bool:
     folder = Path(model)
     folders = [folder, *version_folders(folder)]
     return folder.name != model or any(map(is_bundle, folders)) or is_unfinished(folder)
+
+
+def bundle_path(model: str) -> Path:
+    """The path itself, or for FOLDER@ALIAS that version's folder."""
+    folder, _, alias = model.rpartition("@")
+    if not folder or Path(model).exists() or not version_folders(Path(folder)):
+        return Path(model)
+    if alias not in (aliases := read_promotions(Path(folder)).aliases):
+        has = f"the aliases {listed(aliases, alias)}" if aliases else "no aliases"
+        raise InvalidInputError(f"got the alias {quoted(alias)}; {folder} has {has}")
+    return Path(folder, str(aliases[alias]))

@@ -46,8 +46,10 @@ def verify(
       conceptserve verify decisions.jsonl --models exported --inputs uploads/
     """
     from conceptserve.cli.input_texts import TextInputReader
+    from conceptserve.decisions.ledger import is_ledger_file
     from conceptserve.decisions.verifying import Verifier
 
+    logs = [log for log in logs if not is_ledger_file(log)] or logs  # as `logs/*` would name it
     if inputs and not models:
         raise InvalidInputError("--inputs: expected --models too, to run the inputs on")
     for path in inputs or ():

@@ -7,10 +7,24 @@ from typing import Annotated
 
 import typer
 
+from conceptserve.bundle.promotions import (
+    Promotions,
+    one_change_at_a_time,
+    read_promotions,
+    write_promotions,
+)
+from conceptserve.bundle.versions import read_pin, write_pin
 from conceptserve.cli import remote
+from conceptserve.cli.model_folder import (
+    numbered_versions,
+    release_lines,
+    require_valid,
+    valid_defaults,
+)
 from conceptserve.cli.training import AsJson
 from conceptserve.errors import BundleError, InvalidInputError, listed
 
+_EARLIER_VERSIONS = 2  # that are fetched from an object store, to find one that is valid
 _SUMMARY = (
     "name",
     "version",
@@ -20,6 +34,8 @@ _SUMMARY = (
     "sha256",
     "versions",
     "pinned_version",
+    "aliases",
+    "candidate",
 )
 
 
@@ -38,7 +54,7 @@ def models(connection: remote.Connection, as_json: AsJson = False) -> None:
             "models": [{key: getattr(model, key) for key in _SUMMARY} for model in served],
             "rejections": [dataclasses.asdict(rejection) for rejection in rejections],
         }
-        typer.echo(json.dumps(report))
+        typer.echo(json.dumps(report, default=dataclasses.asdict))
         return
     width = max(len(model.name) for model in served)
     for model in served:
@@ -47,6 +63,10 @@ def models(connection: remote.Connection, as_json: AsJson = False) -> None:
             f"{model.name:{width}}  version {model.version}{pinned}  {model.family} on "
             f"{model.device}  (has {listed(reversed(model.versions))})"
         )
+        rejected = {one.version for one in rejections if one.model == model.name}
+        versions = [version for version in model.versions if version not in rejected]
+        for line in release_lines(versions, model.pinned_version, model.aliases, model.candidate):
+            typer.echo(f"{'':{width}}  {line}")
     for rejection in rejections:
         which = f" version {rejection.version}" if rejection.version else ""
         typer.echo(f"rejected: {rejection.model}{which}: {rejection.message}")
@@ -57,52 +77,64 @@ def rollback(
     to: Annotated[
         int | None, typer.Option(min=1, help="The version; by default, the previous one.")
     ] = None,
-    release: Annotated[bool, typer.Option("--release", help="Remove the pin.")] = False,
+    release: Annotated[
+        bool, typer.Option("--release", help="Remove the pin, so that the newest goes live.")
+    ] = False,
 ) -> None:
     """Pin an earlier version as the default.
 
-    Every server that watches the folder switches to it.
+    Every server that watches the folder switches to it. It passes over the versions that a
+    promotion skipped, and ends any trial. If a candidate has a share of the requests, ending that
+    is all it does, unless you give --to.
 
     \b
     Examples:
       conceptserve rollback exported/flowers
       conceptserve rollback exported/flowers --release
     """
-    from conceptserve.bundle.versions import read_pin, version_folders, version_of, write_pin
+    from conceptserve.stores.copies import as_given, local_copy
 
-    versions = {version_of(path): path for path in version_folders(model)}
-    if not versions:
-        raise InvalidInputError(
-            f"{model} has no numbered versions; expected a model's folder, such as exported/NAME"
-        )
     if release and to:
         raise InvalidInputError("got --to and --release; expected one of them")
-    if release:
-        write_pin(model, 0)
-        typer.echo(f"{model} is not pinned: its newest valid version is the default.")
-        return
-    if to is None:
-        pin = read_pin(model)
-        valid = (v for v, path in versions.items() if v <= (pin or v) and not _load_error(path))
-        current, to = next(valid, None), next(valid, None)
-        if to is None:
-            before = f" before version {current}" if current else ""
-            raise InvalidInputError(f"{model} has no valid version{before} to roll back to")
-    elif to not in versions:
-        raise InvalidInputError(f"--to: got {to}; expected one of {listed(versions)}")
-    elif error := _load_error(versions[to]):
-        raise error
-    write_pin(model, to)
-    typer.echo(f"{model} is pinned at version {to}. Run with --release to remove the pin.")
+    earlier = 0 if to or release else _EARLIER_VERSIONS
+    copy = local_copy(model, versions=[to] if to else [], earlier=earlier, write_back=True)
+    with copy as folder, one_change_at_a_time(folder):
+        name, (pin, ended) = as_given(folder), _roll_back(folder, to, release)
+    if ended:
+        typer.echo(f"The trial of version {ended} has ended.")
+    if pin:
+        typer.echo(
+            f"{name} is pinned at version {pin}. Promote a version to replace it, or run with "
+            "--release to remove the pin."
+        )
+    else:
+        typer.echo(f"{name} is not pinned: its newest valid version is the default.")
 
 
-def _load_error(path: Path) -> BundleError | None:
-    """Why a server would reject this version, if it would."""
-    from conceptserve.bundle.reading import open_version
-    from conceptserve.predictor import Predictor
-
+def _roll_back(model: Path, to: int | None, release: bool) -> tuple[int, int]:
+    """Returns the new pin and the version whose trial it ended, each 0 if there is none."""
+    versions, state, pin = numbered_versions(model), Promotions(), 0
     try:
-        Predictor(open_version(path), "cpu", max_batch=1)
+        state = read_promotions(model)
+        pin = read_pin(model)
     except BundleError as error:
-        return error
-    return None
+        if not (to or release):  # these need neither file, and may be urgent
+            raise
+        typer.echo(f"warning: {error}", err=True)
+    before, trial = state.model_copy(), state.candidate
+    if to:
+        require_valid(versions, to, "--to")
+    elif not release and trial and trial.share and trial.version != pin > 0:
+        to = pin
+    elif not release:
+        earlier = valid_defaults(versions, pin, state)
+        current, to = next(earlier, None), next(earlier, None)
+        if to is None:
+            which = f" before version {current}" if current else ""
+            raise InvalidInputError(f"{model} has no valid version{which} to roll back to")
+    write_pin(model, to or 0)
+    state.candidate = None
+    state.note_default(pin, to or 0)
+    if state != before:
+        write_promotions(model, state)
+    return to or 0, trial.version if trial else 0

@@ -26,9 +26,18 @@ from conceptserve.client.streaming import async_stream, stream
 from conceptserve.errors import ConceptServeError
 from conceptserve.explain.options import Options
 from conceptserve.inputs.raw import Input
+from conceptserve.protocol.feedback_requests import feedback_request
 from conceptserve.protocol.reading import read, read_concept, read_model, read_prediction
 from conceptserve.protocol.requests import input_message, option_fields, request_message
-from conceptserve.results import Concept, ModelInfo, Outcome, Prediction, Predictions, Rejection
+from conceptserve.results import (
+    Concept,
+    FeedbackReceipt,
+    ModelInfo,
+    Outcome,
+    Prediction,
+    Predictions,
+    Rejection,
+)
 from conceptserve.v1 import prediction_pb2 as pb
 from conceptserve.v1.prediction_pb2_grpc import PredictionServiceStub
 
@@ -61,7 +70,8 @@ class Client(_BaseClient):
 
     `timeout` is each call's deadline in seconds. Within it, a call that finds the server
     unavailable or overloaded is retried up to `retries` times. Failures raise a ConceptServeError.
-    Calls rotate over `connections`, each of which reaches one worker or replica.
+    A model's name may be NAME@ALIAS. Calls rotate over `connections`, each of which reaches one
+    worker or replica.
     """
 
     _grpc_api = grpc
@@ -136,6 +146,25 @@ class Client(_BaseClient):
         look_up = partial(self._text_column, (model, version), request_id)
         return stream(self._stubs, self._policy, inputs, look_up, *request)
 
+    def feedback(
+        self,
+        model: str,
+        request_id: str,
+        *,
+        index: int | None = None,
+        label: str | int | None = None,
+        labels: Iterable[str] | None = None,
+        value: float | None = None,
+    ) -> FeedbackReceipt:
+        """Records a prediction's true outcome: its class, its labels or its number.
+
+        `index` is the input's position in what `predict_batch` was given. Sending an outcome again
+        changes nothing, and another one replaces it.
+        """
+        request = feedback_request(model, request_id, index, label, labels, value)
+        receipt: FeedbackReceipt = read(self._call("Feedback", request))
+        return receipt
+
     def list_models(self) -> list[ModelInfo]:
         reply = self._call("ListModels", pb.ListModelsRequest())
         return [read_model(model) for model in reply.models]
@@ -180,7 +209,10 @@ class Client(_BaseClient):
                     send(*job.failed(part, error))
 
         parts, window = job.parts(), len(self._channels) + 1
-        send(next(parts))
+        for part in parts:
+            send(part)
+            if job.is_settled:
+                break
         sending: deque[Future[None]] = deque()
         with ThreadPoolExecutor(window) as pool:
             for part in parts:
@@ -263,6 +295,20 @@ class AsyncClient(_BaseClient):
         look_up = partial(self._text_column, (model, version), request_id)
         return async_stream(self._stubs, self._policy, inputs, look_up, *request)
 
+    async def feedback(
+        self,
+        model: str,
+        request_id: str,
+        *,
+        index: int | None = None,
+        label: str | int | None = None,
+        labels: Iterable[str] | None = None,
+        value: float | None = None,
+    ) -> FeedbackReceipt:
+        request = feedback_request(model, request_id, index, label, labels, value)
+        receipt: FeedbackReceipt = read(await self._call("Feedback", request))
+        return receipt
+
     async def list_models(self) -> list[ModelInfo]:
         reply = await self._call("ListModels", pb.ListModelsRequest())
         return [read_model(model) for model in reply.models]
@@ -309,7 +355,10 @@ class AsyncClient(_BaseClient):
                     await send(job.failed(part, error))
 
         parts = job.parts()
-        await send([next(parts)])
+        for part in parts:
+            await send([part])
+            if job.is_settled:
+                break
         senders = [asyncio.create_task(send(parts)) for _ in range(len(self._channels) + 1)]
         try:
             await asyncio.gather(*senders)

@@ -52,6 +52,7 @@ class SplitBatch:
         self._outcomes: dict[int, Outcome] = {}
         self._count = 0
         self._answered = False
+        self.is_settled = False  # until then, send one part at a time
         self._failure: ConceptServeError | None = None
 
     def parts(self) -> Iterator[Part]:
@@ -79,8 +80,9 @@ class SplitBatch:
         self._answered = True
         outcomes = read_table(reply) if part.columns else map(read_outcome, reply.results)
         for index, outcome in enumerate(outcomes, part.start):
-            if isinstance(outcome, Prediction):  # so that one version answers the whole job
-                self._version = self._version or outcome.version
+            if isinstance(outcome, Prediction):
+                if not self.is_settled:
+                    self._settle(outcome, part.start)
             else:
                 outcome.args = (re.sub(r"^inputs\[\d+\]", f"inputs[{index}]", str(outcome)),)
             self._outcomes.setdefault(index, outcome)
@@ -111,6 +113,13 @@ class SplitBatch:
     def outcomes(self) -> Predictions:
         unsent = self._failure or ConceptServeError("the server gave no result for this input")
         return Predictions((self._outcomes.get(i, unsent) for i in range(self._count)), self._index)
+
+    def _settle(self, first: Prediction, start: int) -> None:
+        """One version answers the whole job, even if its alias moves or goes, and under one id."""
+        self._shared["model"], self._version = first.model, first.version
+        if not start:
+            self._request_id = self._request_id or first.request_id
+        self.is_settled = True
 
     def _frame_parts(self, frame: Any, start: int) -> Iterator[Part]:
         named = dict(zip(column_names(frame.columns), frame.items(), strict=True)).items()

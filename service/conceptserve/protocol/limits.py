@@ -13,6 +13,7 @@ MAX_JSON_CONTAINERS = 262_144  # objects and arrays in one body
 MAX_TENSOR_TEXTS = 2**20  # in one tensor's typed contents
 MAX_TENSOR_CELLS = 2**22  # in all the tensors of a request that has one for each column
 MAX_REPLY_BYTES = 64 * MB
+MAX_FEEDBACK_BYTES = MB // 4
 UNCOUNTED_BYTES = MB // 2  # a smaller body is parsed first and counted afterwards
 
 

@@ -14,7 +14,11 @@ from conceptserve.protocol.requests import read_intervention
 from conceptserve.v1 import prediction_pb2 as pb
 
 _STATUS_CODES = {code.value[0]: code for code in StatusCode}
-_RENAMED = {"PredictResponse": "Prediction", "Model": "ModelInfo"}
+_RENAMED = {
+    "PredictResponse": "Prediction",
+    "Model": "ModelInfo",
+    "FeedbackResponse": "FeedbackReceipt",
+}
 _SPECIAL: dict[str, Callable[[Any], Any]] = {
     "Intervention": read_intervention,
     "Struct": lambda row: dict(row.items()),

@@ -19,6 +19,9 @@ _GAUGES = {
     "gpu_options": ("1 for each GPU option that a version runs with.", "model version option"),
     "decoder_utilization": ("The busy share of a model's decoders, over 10 seconds.", "model"),
     "default_version": ("The version used when a request doesn't name one.", "model"),
+    "alias_version": ("The version that an alias stands for.", "model alias"),
+    "candidate_share": ("A candidate's share of requests; 0 for a shadow.", "model version"),
+    "waiting_versions": ("Versions that are newer than the pinned default.", "model"),
     "rejected_versions": ("1 for each version that failed to load.", "model version reason"),
     "admitted_requests": ("Calls accepted and not yet answered.", "model"),
     "admitted_bytes": ("The size of those calls' requests.", "model"),
@@ -50,6 +53,11 @@ class StateCollector(Collector):
         add("alive", not self._health.fault())
         for name, model in self._catalog.models.items():
             add("default_version", model.default.bundle.version, name)
+            add("waiting_versions", len(model.waiting), name)
+            for alias, version in model.aliases.items():
+                add("alias_version", version, name, alias)
+            if model.trial:
+                add("candidate_share", model.trial.share, name, model.trial.version)
             for version, loaded in model.loaded.items():
                 add("model_info", 1, name, version, loaded.bundle.manifest.family, loaded.device)
                 for option in sorted(loaded.gpu_options.names):

@@ -2,8 +2,10 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from conceptserve.batch_result import BatchResult
+from conceptserve.decisions.outcomes import Answerer
 from conceptserve.decisions.records import decisions
 from conceptserve.decisions.writing import DecisionLog
 from conceptserve.errors import OverloadedError, UnavailableError
@@ -13,6 +15,9 @@ from conceptserve.protocol.limits import check_batch_size, check_reply_size
 from conceptserve.protocol.requests import Request
 from conceptserve.server.execution.executor import Job
 from conceptserve.server.models.catalog import Catalog
+from conceptserve.server.models.feedback import FeedbackDesk
+from conceptserve.server.models.shadows import Shadows
+from conceptserve.server.models.versions import LoadedVersions
 from conceptserve.server.settings import Settings
 from conceptserve.server.telemetry.calls import Call, public_error
 from conceptserve.server.telemetry.metrics import Metrics
@@ -22,6 +27,7 @@ from conceptserve.v1 import prediction_pb2 as pb
 Encoder = Callable[[Sequence[BatchResult], str, bool], bytes]
 
 _SMALL_REPLY_BYTES = 2**14
+_BUSY_SECONDS = 0.05  # while live calls wait for longer, nothing is shadowed
 
 
 class PredictionService:
@@ -31,9 +37,13 @@ class PredictionService:
         self, catalog: Catalog, metrics: Metrics, log: DecisionLog | None, settings: Settings
     ) -> None:
         self._catalog, self._metrics, self._log = catalog, metrics, log
+        self._shadows, self._feedback = Shadows(metrics), FeedbackDesk(catalog, log)
+        metrics.registry.register(self._feedback)
 
     async def close(self) -> None:
         """Call once no requests remain."""
+        await asyncio.to_thread(self._shadows.close)
+        await asyncio.to_thread(self._feedback.close)
 
     async def predict(
         self,
@@ -64,38 +74,51 @@ class PredictionService:
             assert predictor
             body = encode(results, call.id, request.is_batch)
             if self._log:  # only now, so that a call which fails leaves no record
+                answerer = Answerer.of(predictor.bundle)
                 for decision in decisions(results, request, call.id, predictor):
-                    self._log.add(decision)
+                    self._log.add(decision, answerer)
             return body
 
         searches = bool(options.get("counterfactual") or options.get("suggestions"))
         with executor.admission.reserve(call, searches) as reservation:
             if predictor is None:
                 predictor = await self._catalog.predictor(request.model, request.version, call)
+            pair = self._catalog.to_compare(call)
             checked = predictor.options.check(options, request.tensor_bytes > 0)
             job = Job(call, request, predictor, checked, range(count))
             results = await executor.run(job, receive)
             limit = _SMALL_REPLY_BYTES if self._log else small_bytes  # records are slow to make
             is_small = size + request.tensor_bytes < limit
-            return reply() if is_small else await asyncio.to_thread(reply)
+            body = reply() if is_small else await asyncio.to_thread(reply)
+        # A correction is written for one version's concepts, so it may not fit the other.
+        if pair and not options.get("interventions"):
+            if executor.admission.expected_wait() > _BUSY_SECONDS:
+                self._shadows.drop(pair, results)
+            else:
+                self._shadows.offer(pair, request.inputs, results, call.size + size)
+        return body
+
+    async def feedback(self, request: pb.FeedbackRequest, call: Call) -> pb.FeedbackResponse:
+        return await self._feedback.receive(request, call)
 
     def window(self, model: str) -> int:
         """How many single inputs at once keep a model busy, without making a long queue."""
-        executor = self._catalog.executors.get(model)
+        executor = self._catalog.executors.get(self._catalog.split(model)[0])
         return executor.admission.window if executor else 1
 
     async def list_models(self, request: pb.ListModelsRequest, call: Call) -> pb.ListModelsResponse:
         models = [
-            summarise_model(one.default, versions=one.versions, pinned_version=one.pin)
+            summarise_model(one.default, **_release_fields(one))
             for _, one in sorted(self._catalog.models_once_ready().items())
         ]
         rejections = [pb.Rejection(**vars(one)) for one in self._catalog.rejections]
         return pb.ListModelsResponse(models=models, rejections=rejections)
 
     async def get_model(self, request: pb.GetModelRequest, call: Call) -> pb.GetModelResponse:
-        found = self._catalog.model(request.model, call)
         predictor = await self._catalog.predictor(request.model, request.version, call)
-        model = describe_model(predictor, versions=found.versions, pinned_version=found.pin)
+        model = describe_model(
+            predictor, **_release_fields(self._catalog.model(request.model, call))
+        )
         return pb.GetModelResponse(model=model)
 
     async def get_concept(self, request: pb.GetConceptRequest, call: Call) -> pb.GetConceptResponse:
@@ -117,3 +140,12 @@ class PredictionService:
                     del error, errors, outcomes
             outcomes[position] = public = public_error(error, call)
             self._metrics.failed_batch_inputs.labels(call.model, public.code.name).inc()
+
+
+def _release_fields(model: LoadedVersions) -> dict[str, Any]:
+    return {
+        "versions": model.versions,
+        "pinned_version": model.pin,
+        "aliases": model.aliases,
+        "candidate": model.trial and model.trial.model_dump(),
+    }

@@ -432,7 +432,7 @@ class GetModelResponse(_message.Message):
     def __init__(self, model: _Optional[_Union[Model, _Mapping]] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("name", "version", "family", "device", "metrics", "classes", "concepts", "image", "table", "text", "sha256", "versions", "pinned_version", "named_concepts", "takes_activations", "task", "positive", "thresholds")
+    __slots__ = ("name", "version", "family", "device", "metrics", "classes", "concepts", "image", "table", "text", "sha256", "versions", "pinned_version", "named_concepts", "takes_activations", "task", "positive", "thresholds", "aliases", "candidate")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -440,6 +440,13 @@ class Model(_message.Message):
         key: str
         value: float
         def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    class AliasesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     FAMILY_FIELD_NUMBER: _ClassVar[int]
@@ -458,6 +465,8 @@ class Model(_message.Message):
     TASK_FIELD_NUMBER: _ClassVar[int]
     POSITIVE_FIELD_NUMBER: _ClassVar[int]
     THRESHOLDS_FIELD_NUMBER: _ClassVar[int]
+    ALIASES_FIELD_NUMBER: _ClassVar[int]
+    CANDIDATE_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: int
     family: str
@@ -476,7 +485,19 @@ class Model(_message.Message):
     task: str
     positive: str
     thresholds: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., family: _Optional[str] = ..., device: _Optional[str] = ..., metrics: _Optional[_Mapping[str, float]] = ..., classes: _Optional[_Iterable[str]] = ..., concepts: _Optional[_Iterable[_Union[Concept, _Mapping]]] = ..., image: _Optional[_Union[ImageInput, _Mapping]] = ..., table: _Optional[_Union[TableInput, _Mapping]] = ..., text: _Optional[_Union[TextInput, _Mapping]] = ..., sha256: _Optional[str] = ..., versions: _Optional[_Iterable[int]] = ..., pinned_version: _Optional[int] = ..., named_concepts: _Optional[_Iterable[_Union[NamedConcept, _Mapping]]] = ..., takes_activations: bool = ..., task: _Optional[str] = ..., positive: _Optional[str] = ..., thresholds: _Optional[_Iterable[float]] = ...) -> None: ...
+    aliases: _containers.ScalarMap[str, int]
+    candidate: Candidate
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., family: _Optional[str] = ..., device: _Optional[str] = ..., metrics: _Optional[_Mapping[str, float]] = ..., classes: _Optional[_Iterable[str]] = ..., concepts: _Optional[_Iterable[_Union[Concept, _Mapping]]] = ..., image: _Optional[_Union[ImageInput, _Mapping]] = ..., table: _Optional[_Union[TableInput, _Mapping]] = ..., text: _Optional[_Union[TextInput, _Mapping]] = ..., sha256: _Optional[str] = ..., versions: _Optional[_Iterable[int]] = ..., pinned_version: _Optional[int] = ..., named_concepts: _Optional[_Iterable[_Union[NamedConcept, _Mapping]]] = ..., takes_activations: bool = ..., task: _Optional[str] = ..., positive: _Optional[str] = ..., thresholds: _Optional[_Iterable[float]] = ..., aliases: _Optional[_Mapping[str, int]] = ..., candidate: _Optional[_Union[Candidate, _Mapping]] = ...) -> None: ...
+
+class Candidate(_message.Message):
+    __slots__ = ("version", "share", "shadow")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
+    SHADOW_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    share: float
+    shadow: bool
+    def __init__(self, version: _Optional[int] = ..., share: _Optional[float] = ..., shadow: bool = ...) -> None: ...
 
 class NamedConcept(_message.Message):
     __slots__ = ("name", "values", "concept_ids", "accuracy")
@@ -615,3 +636,39 @@ class Exemplar(_message.Message):
     source_sha256: str
     span: Span
     def __init__(self, image: _Optional[bytes] = ..., row: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., text: _Optional[str] = ..., label: _Optional[str] = ..., activation: _Optional[float] = ..., box: _Optional[_Union[Box, _Mapping]] = ..., synthetic: bool = ..., source_sha256: _Optional[str] = ..., span: _Optional[_Union[Span, _Mapping]] = ...) -> None: ...
+
+class FeedbackRequest(_message.Message):
+    __slots__ = ("model", "request_id", "index", "label", "labels", "value")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    LABEL_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    request_id: str
+    index: int
+    label: str
+    labels: Labels
+    value: float
+    def __init__(self, model: _Optional[str] = ..., request_id: _Optional[str] = ..., index: _Optional[int] = ..., label: _Optional[str] = ..., labels: _Optional[_Union[Labels, _Mapping]] = ..., value: _Optional[float] = ...) -> None: ...
+
+class Labels(_message.Message):
+    __slots__ = ("values",)
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    values: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, values: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class FeedbackResponse(_message.Message):
+    __slots__ = ("model", "version", "correct", "error", "replaced")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    CORRECT_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    REPLACED_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    version: int
+    correct: bool
+    error: float
+    replaced: bool
+    def __init__(self, model: _Optional[str] = ..., version: _Optional[int] = ..., correct: bool = ..., error: _Optional[float] = ..., replaced: bool = ...) -> None: ...

@@ -36,6 +36,9 @@ class PredictionServiceStub(object):
     `grpc-retry-pushback-ms` says when to retry. If the trailer is missing or -1, don't retry. Every
     call is safe to repeat. Metadata may hold `authorization: Bearer TOKEN` and an `x-request-id`,
     which is returned as a trailer.
+
+    Any `model` may be written NAME@ALIAS, for the version that `conceptserve promote` gave that
+    alias. A `version` other than 0 takes precedence. Replies have the plain name.
     """
 
     def __init__(self, channel):
@@ -79,6 +82,11 @@ class PredictionServiceStub(object):
                 request_serializer=conceptserve_dot_v1_dot_prediction__pb2.GetConceptRequest.SerializeToString,
                 response_deserializer=conceptserve_dot_v1_dot_prediction__pb2.GetConceptResponse.FromString,
                 _registered_method=True)
+        self.Feedback = channel.unary_unary(
+                '/conceptserve.v1.PredictionService/Feedback',
+                request_serializer=conceptserve_dot_v1_dot_prediction__pb2.FeedbackRequest.SerializeToString,
+                response_deserializer=conceptserve_dot_v1_dot_prediction__pb2.FeedbackResponse.FromString,
+                _registered_method=True)
 
 
 class PredictionServiceServicer(object):
@@ -92,6 +100,9 @@ class PredictionServiceServicer(object):
     `grpc-retry-pushback-ms` says when to retry. If the trailer is missing or -1, don't retry. Every
     call is safe to repeat. Metadata may hold `authorization: Bearer TOKEN` and an `x-request-id`,
     which is returned as a trailer.
+
+    Any `model` may be written NAME@ALIAS, for the version that `conceptserve promote` gave that
+    alias. A `version` other than 0 takes precedence. Replies have the plain name.
     """
 
     def Predict(self, request, context):
@@ -150,6 +161,14 @@ class PredictionServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Feedback(self, request, context):
+        """Records the true outcome of an earlier prediction, on a server that has a decision log. Sending
+        it again changes nothing, and another outcome replaces it. An unknown id gets NOT_FOUND.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_PredictionServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -188,6 +207,11 @@ def add_PredictionServiceServicer_to_server(servicer, server):
                     request_deserializer=conceptserve_dot_v1_dot_prediction__pb2.GetConceptRequest.FromString,
                     response_serializer=conceptserve_dot_v1_dot_prediction__pb2.GetConceptResponse.SerializeToString,
             ),
+            'Feedback': grpc.unary_unary_rpc_method_handler(
+                    servicer.Feedback,
+                    request_deserializer=conceptserve_dot_v1_dot_prediction__pb2.FeedbackRequest.FromString,
+                    response_serializer=conceptserve_dot_v1_dot_prediction__pb2.FeedbackResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'conceptserve.v1.PredictionService', rpc_method_handlers)
@@ -207,6 +231,9 @@ class PredictionService(object):
     `grpc-retry-pushback-ms` says when to retry. If the trailer is missing or -1, don't retry. Every
     call is safe to repeat. Metadata may hold `authorization: Bearer TOKEN` and an `x-request-id`,
     which is returned as a trailer.
+
+    Any `model` may be written NAME@ALIAS, for the version that `conceptserve promote` gave that
+    alias. A `version` other than 0 takes precedence. Replies have the plain name.
     """
 
     @staticmethod
@@ -388,6 +415,33 @@ class PredictionService(object):
             '/conceptserve.v1.PredictionService/GetConcept',
             conceptserve_dot_v1_dot_prediction__pb2.GetConceptRequest.SerializeToString,
             conceptserve_dot_v1_dot_prediction__pb2.GetConceptResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Feedback(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/conceptserve.v1.PredictionService/Feedback',
+            conceptserve_dot_v1_dot_prediction__pb2.FeedbackRequest.SerializeToString,
+            conceptserve_dot_v1_dot_prediction__pb2.FeedbackResponse.FromString,
             options,
             channel_credentials,
             insecure,

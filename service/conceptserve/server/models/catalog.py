@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+from conceptserve.bundle.versions import version_number
 from conceptserve.errors import (
     ConceptServeError,
     InvalidInputError,
@@ -23,6 +24,8 @@ from conceptserve.runtime.memory import release_freed_memory
 from conceptserve.runtime.priority import lower_thread_priority
 from conceptserve.server.execution.executor import Executor
 from conceptserve.server.models.repository import Repository
+from conceptserve.server.models.shadows import Pair
+from conceptserve.server.models.trials import choose
 from conceptserve.server.models.versions import LoadedVersions
 from conceptserve.server.settings import Settings
 from conceptserve.server.telemetry.calls import Call
@@ -30,6 +33,8 @@ from conceptserve.server.telemetry.metrics import Metrics
 
 # The minimum between scans, even if callers keep asking for a missing version.
 _PAUSE_SECONDS = 0.01
+# Only these take part in a trial. The calls that describe a model always describe its default.
+_PREDICTING = frozenset({"Predict", "PredictBatch", "PredictTable", "PredictStream", "ModelInfer"})
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +43,7 @@ class Catalog:
     """Use it on the event loop. It loads models on a separate thread.
 
     Other threads may read `executors`, `models` and `rejections`, which are replaced and never
-    changed in place.
+    changed in place. Wherever a method takes a model's name, it may be NAME@ALIAS.
     """
 
     def __init__(self, settings: Settings, metrics: Metrics) -> None:
@@ -52,6 +57,7 @@ class Catalog:
         self._removed: list[Executor] = []
         self._replaced: weakref.WeakSet[Predictor] = weakref.WeakSet()
         self._has_garbage = False
+        self._to_compare: weakref.WeakKeyDictionary[Call, Pair] = weakref.WeakKeyDictionary()
 
     async def load(self) -> None:
         self._repository = await asyncio.get_running_loop().run_in_executor(
@@ -88,7 +94,15 @@ class Catalog:
             raise UnavailableError("the server is still loading its models")
         return self.models
 
+    def split(self, name: str) -> tuple[str, str | None]:
+        """The model's own name, and the alias if there is one. A folder's name may have an @."""
+        if "@" not in name or name in self.models:
+            return name, None
+        plain, _, alias = name.rpartition("@")
+        return plain, alias
+
     def model(self, name: str, call: Call) -> LoadedVersions:
+        name = self.split(name)[0]
         if model := self.models_once_ready().get(name):
             call.model = name
             return model
@@ -99,11 +113,18 @@ class Catalog:
 
     def executor(self, name: str, call: Call) -> Executor:
         self.model(name, call)
-        return self.executors[name]
+        return self.executors[call.model]
 
     async def predictor(self, name: str, version: int, call: Call) -> Predictor:
-        """Version 0 means the default. Any other version is loaded on demand."""
+        """Version 0 means the alias's, or else the default. Any other is loaded on demand."""
         model = self.model(name, call)
+        if name != call.model:
+            aliased = await self._aliased_version(name, call)
+            name, model = call.model, self.model(name, call)
+            if not version and aliased in model.loaded:
+                call.version = aliased
+                return model.loaded[aliased]
+            version = version or aliased
         if version > model.versions[-1]:  # another worker or replica may have seen it first
             await self._scan()
             model = self.model(name, call)
@@ -118,8 +139,28 @@ class Catalog:
             if version not in model.loaded:
                 raise self._rejection_error(name, version) or self._not_loaded(name, version, model)
         predictor = model.loaded[version] if version else model.default
+        if model.trial and not version and call.method in _PREDICTING:
+            predictor, other = choose(model, call.id)
+            if other:
+                self._to_compare[call] = Pair(predictor, other, model.trial.version)
         call.version = predictor.bundle.version
         return predictor
+
+    def to_compare(self, call: Call) -> Pair | None:
+        """The versions to compare on this call's inputs, if `predictor` put it in a trial."""
+        return self._to_compare.pop(call, None) if self._to_compare else None
+
+    async def _aliased_version(self, name: str, call: Call) -> int:
+        plain, alias = self.split(name)
+        if alias not in self.model(name, call).aliases:  # it may have been made a moment ago
+            await self._scan()
+        if alias in (aliases := self.model(name, call).aliases):
+            return aliases[alias]
+        has = f"the aliases {listed(aliases, alias or '')}" if aliases else "no aliases"
+        fix = "`conceptserve promote --alias` adds one"
+        if version_number(alias or ""):
+            fix = "Send a version's number as `version`"
+        raise NotFoundError(f"model: got {quoted(name)}; {plain!r} has {has}. {fix}")
 
     async def _scan(self) -> None:
         self._scan_requested.set()

@@ -1,7 +1,7 @@
 """One model's versions: which is the default, which stay in memory, and which were rejected."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,6 +9,7 @@ from pathlib import Path
 from time import monotonic
 
 from conceptserve.bundle.directory import Fingerprint, find_versions, fingerprint
+from conceptserve.bundle.promotions import Promotions, Trial, part_in_traffic, read_promotions
 from conceptserve.bundle.reading import open_version
 from conceptserve.bundle.versions import is_bundle, read_pin
 from conceptserve.errors import BundleError, DeviceError
@@ -33,6 +34,12 @@ class LoadedVersions:
     loaded: Mapping[int, Predictor]  # includes the default
     versions: tuple[int, ...]  # on disk or in memory, oldest first
     pin: int
+    aliases: Mapping[str, int]  # one whose version isn't loaded can't be served
+    trial: Trial | None  # its version is loaded, and isn't the default
+
+    @property
+    def waiting(self) -> list[int]:
+        return [version for version in self.versions if version > self.pin > 0]
 
 
 class VersionLoader:
@@ -45,8 +52,9 @@ class VersionLoader:
         self._settings, self._metrics = settings, metrics
         self._gpu_options = GpuOptions.parse(settings.gpu_options, settings.engine_cache)
         self._loaded: dict[int, tuple[Predictor, Fingerprint]] = {}
-        # Key 0 is an error in the pin file.
+        # Key 0 is an error in the pin file or the promotions file.
         self._failed: dict[int, tuple[BundleError, Fingerprint, float]] = {}
+        self._promotions: Promotions | None = None  # the last that could be read
         self._was_missing = False
 
     @property
@@ -77,33 +85,70 @@ class VersionLoader:
     def update(self, folder: Path, starting: bool) -> None:
         self._was_missing = False
         versions, tried = find_versions(folder), set()
-        try:
-            pin = 0 if is_bundle(folder) else read_pin(folder)
-            eligible = [version for version in versions if not pin or version <= pin]
-        # Don't fall back to the newest, which may be the one rolled back.
-        except BundleError as error:
-            self._reject(0, error, ())
-            pin, eligible, tried = 0, [], {0}
+        pin, eligible, errors = 0, list(versions), []
+        if not is_bundle(folder):
+            try:
+                self._promotions = read_promotions(folder)
+            except BundleError as error:
+                errors.append(error)
+            try:
+                if pin := read_pin(folder):
+                    # If it isn't known which were skipped, any earlier version may be one of them.
+                    state = self._promotions
+                    earlier = (
+                        v for v in versions if v < pin and state and not state.was_skipped(v)
+                    )
+                    eligible = [pin, *earlier]
+            # Don't fall back to the newest, which may be the one rolled back.
+            except BundleError as error:
+                errors.append(error)
+                eligible = []
+        if errors:
+            self._reject(0, errors[-1], ())
+            tried.add(0)
+
+        def load(version: int) -> Predictor | None:
+            """A version whose folder has gone stays for as long as it is wanted."""
+            if version not in versions:
+                return self._loaded.get(version, (None,))[0]
+            tried.add(version)
+            return self._get_or_load(version, versions[version], starting)
 
         # Kept if none of the eligible versions loads.
-        default = self.current.default if self.current else None
-        for version in eligible:
-            tried.add(version)
-            if predictor := self._get_or_load(version, versions[version], starting):
-                default = predictor
-                break
-        if default:
+        kept = self.current.default if self.current else None
+        if default := next(filter(None, map(load, eligible)), kept):
             loaded = {default.bundle.version: default}
+            aliases, trial = self._load_promoted(loaded, load, pin)
+            room = self._settings.max_versions + len(loaded) - 1
             for version in self._recently_requested(versions):
-                if version not in loaded and len(loaded) < self._settings.max_versions:
-                    tried.add(version)
-                    if predictor := self._get_or_load(version, versions[version], starting):
-                        loaded[version] = predictor
-            if not self.current or self.current.default is not default:
-                _log_default(default, pinned=bool(pin))
-            self.current = LoadedVersions(default, loaded, tuple(sorted({*versions, *loaded})), pin)
+                if version not in loaded and len(loaded) < room and (predictor := load(version)):
+                    loaded[version] = predictor
+            known = tuple(sorted({*versions, *loaded}))
+            model = LoadedVersions(default, loaded, known, pin, aliases, trial)
+            _log_changes(self.current, model)
+            self.current = model
             self._loaded = {version: self._loaded[version] for version in loaded}
         self._failed = {version: self._failed[version] for version in tried & self._failed.keys()}
+
+    def _load_promoted(
+        self, loaded: dict[int, Predictor], load: Callable[[int], Predictor | None], pin: int
+    ) -> tuple[dict[str, int], Trial | None]:
+        """Adds the aliases' and the candidate's versions to `loaded`, which has the default."""
+        promotions, (default,) = self._promotions or Promotions(), loaded
+
+        def keep(version: int) -> bool:
+            if version not in loaded and (predictor := load(version)):
+                loaded[version] = predictor
+            return version in loaded
+
+        aliases, before = dict(promotions.aliases), self.current.aliases if self.current else {}
+        for alias, version in promotions.aliases.items():
+            # Like the default, an alias stays where it was if its new version doesn't load.
+            if not keep(version) and alias in before and keep(before[alias]):
+                aliases[alias] = before[alias]
+        trial = promotions.candidate
+        is_on = trial and pin and trial.version not in (pin, default) and keep(trial.version)
+        return aliases, trial if is_on else None
 
     def _recently_requested(self, versions: Mapping[int, Path]) -> list[int]:
         times, now = self.last_requested.copy(), monotonic()
@@ -160,6 +205,29 @@ class VersionLoader:
             log.error("not serving %s", error, extra=fields)
         # Keep a copy without the traceback, which would keep the half-loaded model in memory.
         self._failed[version] = copy(error), files, monotonic()
+
+
+def _log_changes(old: LoadedVersions | None, new: LoadedVersions) -> None:
+    name = new.default.bundle.name
+
+    def say(version: int, what: str) -> None:
+        log.info("%s version %d %s", name, version, what, extra={"model": name, "version": version})
+
+    if not old or old.default is not new.default:
+        _log_default(new.default, pinned=bool(new.pin))
+    for version in new.waiting:
+        if version not in old.versions if old else version == new.versions[-1]:
+            say(version, "is waiting; `conceptserve promote` makes it the default")
+    for alias, version in new.aliases.items():
+        if not old or old.aliases.get(alias) != version:
+            say(version, f"has the alias {alias}")
+    if new.trial and not (old and old.trial == new.trial):
+        say(
+            new.trial.version,
+            f"is on trial, and {part_in_traffic(new.trial.share, new.trial.shadow)}",
+        )
+    elif old and old.trial and not new.trial:
+        say(old.trial.version, "is no longer on trial")
 
 
 def _log_default(predictor: Predictor, pinned: bool) -> None:

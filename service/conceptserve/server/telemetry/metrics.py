@@ -82,11 +82,24 @@ class Metrics:
             "refusals", "Work refused for overload, by the limit that it reached.", "model reason"
         )
         self.loads = counter("loads", "Versions loaded or rejected.", "model outcome")
+        self.comparisons = counter(
+            "comparisons",
+            "Inputs on which a candidate and the default agreed or disagreed, or whose second run "
+            "failed or was dropped.",
+            "model candidate outcome",
+        )
+        self.compared_differences = counter(
+            "compared_differences",
+            "The sum of the absolute differences between their predicted numbers.",
+            "model candidate",
+        )
         self.lost_log_lines = counter(
             "lost_log_lines", "Log lines dropped because stderr wasn't being read fast enough.", ""
         )
         self._decisions = counter(
-            "decision_log_records", "Decisions written to the decision log, or lost.", "outcome"
+            "decision_log_records",
+            "Decisions written to the decision log or lost, and those unindexed for feedback.",
+            "outcome",
         )
 
     def _add(self, kind: type[M], name: str, help: str, labels: str = "model", **more: Any) -> M:

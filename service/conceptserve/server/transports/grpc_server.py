@@ -80,6 +80,7 @@ class GrpcTransport:
             ListModels=service.list_models,
             GetModel=service.get_model,
             GetConcept=service.get_concept,
+            Feedback=service.feedback,
         )
         ours["PredictStream"] = grpc.stream_stream_rpc_method_handler(self._stream)
         standard = self._handlers(
@@ -154,7 +155,7 @@ class GrpcTransport:
     ) -> bytes:
         headers = dict(context.invocation_metadata())
         call = self._calls.begin(
-            "grpc", method, headers.get(REQUEST_ID, ""), context.time_remaining()
+            "grpc", method, headers.get(REQUEST_ID, ""), context.time_remaining(), headers
         )
         try:
             self._receiver.authorise(headers.get(AUTHORIZATION, ""))
@@ -184,9 +185,9 @@ class GrpcTransport:
         headers = dict(context.invocation_metadata())
         call = Call("grpc", "PredictStream", headers.get(REQUEST_ID, ""), None)
         try:
-            await self._streams.serve(context, call.id, headers.get(AUTHORIZATION, ""))
+            await self._streams.serve(context, call.id, headers)
         except Exception as error:
-            self._calls.end(self._calls.begin("grpc", call.method, call.id, None), error)
+            self._calls.end(self._calls.begin("grpc", call.method, call.id, None, headers), error)
             if isinstance(error, DeadlineExceededError):  # the status waits behind unread results
                 limit_reply_time(context, self.address)
             status = _status(public_error(error, call))

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Mapping
 from itertools import count
 from time import monotonic
 from typing import Any, cast
@@ -13,6 +14,7 @@ from conceptserve.errors import (
     UnavailableError,
 )
 from conceptserve.protocol import protobuf_form
+from conceptserve.protocol.headers import AUTHORIZATION
 from conceptserve.protocol.limits import MB
 from conceptserve.protocol.protobuf_requests import parse
 from conceptserve.protocol.requests import Request, read_request
@@ -38,12 +40,12 @@ class Streams:
         self._receiver = receiver
         self._open: set[_Stream] = set()
 
-    async def serve(self, context: Any, stream_id: str, authorization: str) -> None:
+    async def serve(self, context: Any, stream_id: str, headers: Mapping[str, str]) -> None:
         """Returns when the client has finished and has every result. Raises to end it early."""
-        self._receiver.authorise(authorization)
+        self._receiver.authorise(headers.get(AUTHORIZATION, ""))
         if len(self._open) >= MAX_STREAMS:
             raise OverloadedError(f"the server has its limit of {MAX_STREAMS} open streams")
-        self._open.add(stream := _Stream(*self._shared, context, stream_id, authorization))
+        self._open.add(stream := _Stream(*self._shared, context, stream_id, headers))
         try:
             await stream.write_results()
         finally:
@@ -70,7 +72,7 @@ class _Stream:
         calls: CallTracker,
         context: Any,
         stream_id: str,
-        authorization: str,
+        headers: Mapping[str, str],
     ) -> None:
         self._service, self._receiver, self._calls = service, receiver, calls
         self._context = context
@@ -80,7 +82,7 @@ class _Stream:
         self._requests = self._bytes = 0  # read, and not yet written
         self._is_gathering = False
         self._changed, self._written = asyncio.Event(), asyncio.Event()
-        self.reader = asyncio.create_task(self._read(stream_id[:_ID_CHARACTERS], authorization))
+        self.reader = asyncio.create_task(self._read(stream_id[:_ID_CHARACTERS], headers))
         self.reader.add_done_callback(lambda _: self._changed.set())
 
     async def write_results(self) -> None:
@@ -105,16 +107,16 @@ class _Stream:
         while self._unended:
             self._calls.end(self._unended.pop(), asyncio.CancelledError())
 
-    async def _read(self, stream_id: str, authorization: str) -> ConceptServeError | None:
+    async def _read(self, stream_id: str, headers: Mapping[str, str]) -> ConceptServeError | None:
         """Returns the reason why it stopped before the client had finished, if it did."""
         for position in count():
             if not isinstance(body := await self._context.read(), bytes):
                 break
             try:  # for each request, since the token may be withdrawn, or the server may stop
-                self._receiver.authorise(authorization)
+                self._receiver.authorise(headers.get(AUTHORIZATION, ""))
             except ConceptServeError as error:
                 return error
-            call = self._calls.begin("grpc", "PredictStream", "", None)
+            call = self._calls.begin("grpc", "PredictStream", "", None, headers)
             call.id, call.size, window = f"{stream_id}+{position}", len(body), _MOST_REQUESTS
             self._unended.add(call)
             try:

@@ -11,6 +11,7 @@ from google.protobuf.message import Message
 from conceptserve.errors import InvalidInputError, listed, quoted
 from conceptserve.files import is_dicom_data
 from conceptserve.protocol import json_form
+from conceptserve.protocol.feedback_requests import parse_feedback
 from conceptserve.protocol.json_form import as_document, to_bytes
 from conceptserve.protocol.json_requests import EXAMPLE, parse_request
 from conceptserve.protocol.requests import RequestMessage, read_request
@@ -50,6 +51,7 @@ class Api:
         self.routes = [
             Route("POST", "/v1/models/{name}:predict", "Predict", self._predict),
             Route("POST", "/v1/models/{name}:predictBatch", "PredictBatch", self._predict_batch),
+            Route("POST", "/v1/models/{name}:feedback", "Feedback", self._feedback),
             Route("GET", "/v1/models", "ListModels", self._list_models),
             Route("GET", "/v1/models/{name}", "GetModel", self._get_model),
             Route("GET", "/v1/models/{name}/concepts/{id}", "GetConcept", self._get_concept),
@@ -79,6 +81,12 @@ class Api:
         await _fill(request := pb.PredictBatchRequest(), http, is_json=True)
         return await self._service.predict(read_request(request), call, json_form.reply)
 
+    async def _feedback(self, http: HttpRequest, call: Call) -> bytes:
+        for key in http.query:
+            raise InvalidInputError(f"the query: got {quoted(key)}; expected it in the body")
+        _name_model(request := parse_feedback(http.body), http)
+        return _json(await self._service.feedback(request, call))
+
     async def _list_models(self, http: HttpRequest, call: Call) -> bytes:
         return _json(await self._service.list_models(pb.ListModelsRequest(), call))
 
@@ -104,12 +112,7 @@ async def _fill(request: RequestMessage, http: HttpRequest, is_json: bool) -> No
         await asyncio.to_thread(parse_request, http.body, request)
     elif is_json:
         parse_request(http.body, request)
-    if request.model not in ("", name := http.path["name"]):
-        raise InvalidInputError(
-            f"model: got {quoted(request.model)} in the body; expected {quoted(name)}, as in the "
-            "path, or none"
-        )
-    request.model = name
+    _name_model(request, http)
     for key, text in http.query.items():
         field = _OPTIONS.fields_by_name.get(key) or _OPTIONS.fields_by_camelcase_name.get(key)
         if key == "version":
@@ -124,6 +127,15 @@ async def _fill(request: RequestMessage, http: HttpRequest, is_json: bool) -> No
         else:
             value = text if field.type == field.TYPE_STRING else _whole_number(key, text)
             setattr(request.options, field.name, value)
+
+
+def _name_model(request: RequestMessage | pb.FeedbackRequest, http: HttpRequest) -> None:
+    if request.model not in ("", name := http.path["name"]):
+        raise InvalidInputError(
+            f"model: got {quoted(request.model)} in the body; expected {quoted(name)}, as in the "
+            "path, or none"
+        )
+    request.model = name
 
 
 def _whole_number(name: str, text: str) -> int:

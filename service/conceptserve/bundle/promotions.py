@@ -1,0 +1,99 @@
+"""The file in which `promote` keeps a model's aliases and its candidate.
+
+The default version is not in it. That stays in the pin file, which every release obeys.
+"""
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from conceptserve.drafts import replacing
+from conceptserve.errors import BundleError
+
+if sys.platform != "win32":
+    import fcntl
+
+PROMOTIONS_FILE = "promotions.json"
+ALIAS_PATTERN = re.compile(r"[A-Za-z][A-Za-z0-9_.-]{0,63}")
+MAX_ALIASES = 32
+
+_MAX_FORMER = 20
+_Version = Annotated[int, Field(ge=1, lt=2**32)]
+_Alias = Annotated[str, Field(pattern=f"^{ALIAS_PATTERN.pattern}$")]
+
+
+class Trial(BaseModel):
+    """A candidate version, and its part in the requests that name no version or alias."""
+
+    model_config = ConfigDict(frozen=True)
+
+    version: _Version
+    share: float = Field(default=0, ge=0, le=1)  # of the requests, which it answers
+    shadow: bool = False  # whether it is also run on the others, for comparison
+
+
+class Promotions(BaseModel):
+    aliases: dict[_Alias, _Version] = Field(default={}, max_length=MAX_ALIASES)
+    candidate: Trial | None = None
+    former: list[_Version] = []  # the defaults that promotions have replaced, oldest first
+
+    def was_skipped(self, version: int) -> bool:
+        """Whether a promotion passed over this earlier version. Nothing falls back to those."""
+        return bool(self.former) and version > min(self.former) and version not in self.former
+
+    def note_default(self, old_pin: int, new_pin: int) -> None:
+        """Without a pin, each version was the default in its turn, so none was skipped."""
+        former = {*self.former, old_pin} if old_pin else ()
+        self.former = sorted(one for one in former if one < new_pin)[-_MAX_FORMER:]
+
+
+def part_in_traffic(share: float, shadow: bool) -> str:
+    """What a candidate does, in words."""
+    if not share:
+        return "shadows the default"
+    return f"answers {100 * share:g}% of requests" + " and shadows the rest" * shadow
+
+
+def read_promotions(model: Path) -> Promotions:
+    try:
+        text = (model / PROMOTIONS_FILE).read_text("utf-8-sig", errors="replace")
+        return Promotions.model_validate_json(text)
+    except (FileNotFoundError, NotADirectoryError):
+        return Promotions()
+    except OSError as error:
+        summary = f"can't read {PROMOTIONS_FILE}: {error.strerror}"
+        raise BundleError.at(model, "pin", summary) from error
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = f" at {first['loc'][0]}" if first["loc"] else ""
+        summary = (
+            f"{PROMOTIONS_FILE} is invalid{where}: {first['msg']}; correct it, or delete it and "
+            "run `conceptserve promote` again"
+        )
+        raise BundleError.at(model, "pin", summary) from error
+
+
+def write_promotions(model: Path, promotions: Promotions) -> None:
+    """The write is atomic. With nothing to keep, it removes the file."""
+    if not (promotions.aliases or promotions.candidate or promotions.former):
+        (model / PROMOTIONS_FILE).unlink(missing_ok=True)
+        return
+    with replacing(model / PROMOTIONS_FILE) as draft:
+        draft.write_text(promotions.model_dump_json(indent=1, exclude_defaults=True) + "\n")
+
+
+@contextmanager
+def one_change_at_a_time(model: Path) -> Iterator[None]:
+    """Keeps two commands from overwriting each other's change, where the file system has locks."""
+    with ExitStack() as stack:
+        if sys.platform != "win32":
+            with suppress(OSError):
+                stack.callback(os.close, folder := os.open(model, os.O_RDONLY))
+                fcntl.flock(folder, fcntl.LOCK_EX)
+        yield
