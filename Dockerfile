@@ -9,12 +9,16 @@ ARG DEVICE=cpu
 # The wheel that reads HEIC is under GPL 2.0. HEIC=no leaves it out.
 ARG HEIC=yes
 ARG DICOM=no
+# For s3://, gs:// and az://, and for OpenTelemetry.
+ARG STORES=yes
+ARG TRACES=yes
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 # pip gets a separate environment, so that it isn't shipped in the server's.
 RUN python3 -m venv /opt/pip && python3 -m venv --without-pip /opt/conceptserve
 WORKDIR /source
 COPY pyproject.toml deploy/image_requirements.py ./
-RUN python3 image_requirements.py "${DEVICE}" --heic "${HEIC}" --dicom "${DICOM}" > requirements.txt \
+RUN python3 image_requirements.py "${DEVICE}" --heic "${HEIC}" --dicom "${DICOM}" \
+        --stores "${STORES}" --traces "${TRACES}" > requirements.txt \
     && /opt/pip/bin/pip --python /opt/conceptserve/bin/python install \
         --only-binary :all: --requirement requirements.txt
 

@@ -8,6 +8,8 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("device", choices=["cpu", "cuda"])
 parser.add_argument("--heic", choices=["yes", "no"], default="yes", help="its reader is GPL 2.0")
 parser.add_argument("--dicom", choices=["yes", "no"], default="no")
+parser.add_argument("--stores", choices=["yes", "no"], default="no")
+parser.add_argument("--traces", choices=["yes", "no"], default="no")
 options = parser.parse_args()
 
 project = tomllib.loads(Path("pyproject.toml").read_text())["project"]
@@ -17,6 +19,7 @@ else:  # the same module, without the CUDA provider that is most of the GPU whee
     requirements = [r.replace("onnxruntime-gpu", "onnxruntime") for r in project["dependencies"]]
 if options.heic == "no":
     requirements = [r for r in requirements if not r.startswith("pillow-heif")]
-if options.dicom == "yes":
-    requirements += project["optional-dependencies"]["dicom"]
+for extra in ("dicom", "stores", "traces"):
+    if getattr(options, extra) == "yes":
+        requirements += project["optional-dependencies"][extra]
 print("\n".join(requirements))

@@ -1,8 +1,9 @@
 """A bundle run in this process, with the answers that a server would give."""
 
 import os
+import weakref
 from collections.abc import Iterable
-from pathlib import Path
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Unpack
 
 from conceptserve.explain.options import CheckedOptions, Options
@@ -18,13 +19,17 @@ if TYPE_CHECKING:
 
 
 def load(bundle: str | os.PathLike[str], *, device: DeviceChoice = "auto") -> "LocalModel":
-    """Loads a bundle, or the default version under a model's folder."""
+    """Loads a bundle, or the default version under a model's folder. Either may be a URL."""
     # Imported here so that programs which only call a server don't load ONNX Runtime.
     from conceptserve.bundle.reading import open_bundle
     from conceptserve.predictor import Predictor
+    from conceptserve.stores.copies import local_copy
 
-    opened = open_bundle(Path(bundle))
-    return LocalModel(on_device(device, opened, lambda chosen: Predictor(opened, chosen)))
+    with ExitStack() as stack:
+        opened = open_bundle(stack.enter_context(local_copy(bundle)))
+        predictor = on_device(device, opened, lambda chosen: Predictor(opened, chosen))
+        weakref.finalize(predictor, stack.pop_all().close)  # a store's copy lasts as long
+    return LocalModel(predictor)
 
 
 def text_column_of(predictor: "Predictor") -> str | None:

@@ -3,9 +3,10 @@
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from safetensors.torch import load_file
@@ -14,6 +15,8 @@ from conceptserve.bundle.manifest import NAME_PATTERN, Precision, TaskName
 from conceptserve.bundle.reading import Bundle, open_bundle
 from conceptserve.errors import InvalidInputError, listed, quoted
 from conceptserve.runtime.devices import TrainingDevice
+from conceptserve.stores.copies import local_copy
+from conceptserve.stores.destinations import Destination, destination
 from conceptserve.tables.cells import as_text
 from conceptserve.tables.records import Decimal
 from conceptserve.tables.table import Hints
@@ -51,6 +54,8 @@ from conceptserve_training.revise.inherited_settings import (
 )
 
 StrPath = str | os.PathLike[str]
+# A Path, or a str if `out` is a URL. Any spares those who write to a folder a check of the type.
+Written = Path | Any
 
 
 def train(
@@ -88,7 +93,7 @@ def train(
     out: StrPath = "exported",
     checkpoints: StrPath = "checkpoints",
     exemplars: bool = True,
-) -> Path:
+) -> Written:
     """Trains, calibrates, evaluates and exports a model. Returns the new bundle's path.
 
     `data` is a path or a pandas DataFrame. `columns` names the columns of a file with no header.
@@ -103,6 +108,8 @@ def train(
 
     `from_bundle` is an earlier version. The run takes its name, label and settings unless they are
     given, and the concepts that survive keep their names and ids, and stay disabled if they were.
+
+    `out` and `from_bundle` may be s3://, gs:// or az:// URLs. If `out` is, so is the result.
 
     The checkpoint is written before the export, so a failed export loses no training. Under
     torchrun, every process calls this function, and only the first one writes files.
@@ -123,14 +130,18 @@ def train(
     elif concept_names is not None:
         settings["phrases"] = list(map(str, parse_phrases(list(concept_names), "concept_names")))
     data = Path(data).resolve() if isinstance(data, str | os.PathLike) else data
-    if old := _earlier_version(from_bundle):
-        settings = inherited_settings(old, family_type, settings, data)
-        name, label = old.name if name is None else name, label or inherited_label(old, data)
-    hints, place = Hints(tuple(columns), decimal), choose_device(device)
-    name = checked_name(_default_name(data) if name is None else name)
-    out, checkpoints = Path(out), Path(checkpoints)
-    by_class, cbm = (Path(path) if path else None for path in (class_concepts, concepts_from))
-    with process_group(place) as ranks, deterministic(place):
+    with ExitStack() as stack:
+        if old := _earlier_version(from_bundle, stack):
+            settings = inherited_settings(old, family_type, settings, data)
+            name, label = old.name if name is None else name, label or inherited_label(old, data)
+        hints, place = Hints(tuple(columns), decimal), choose_device(device)
+        name = checked_name(_default_name(data) if name is None else name)
+        checkpoints = Path(checkpoints)
+        by_class, cbm = (Path(path) if path else None for path in (class_concepts, concepts_from))
+        ranks = stack.enter_context(process_group(place))
+        stack.enter_context(deterministic(place))
+        # Before the data is read, which may take long. Only the first process writes.
+        target = stack.enter_context(destination(out if ranks.is_first else "", name))
         earlier = ranks.broadcast(lambda: unfinished_runs(checkpoints, name) if resume else [])
         model, dataset, run = prepare_run(
             family_type, data, hints, name, label, settings, by_class, cbm, earlier, str(place)
@@ -146,15 +157,15 @@ def train(
             black_box = run.model_copy(update={"family": f"{BlackBox.name} for {run.family}"})
             resume_files.append(ResumeFile(checkpoints, black_box, resume))
         if ranks.is_first:
-            require_writable(out, "--out")
+            require_writable(target.out, "--out")
             require_writable(checkpoints, "--checkpoints")
             if not any(file.path.exists() for file in resume_files):
                 resume_files[0].require_no_other_run()
         try:
             feed, run = _fit(model.to(place), dataset, run, ranks, *resume_files)
-            write = partial(_write, model, feed, run, data, out / name, old, exemplars)
+            write = partial(_write, model, feed, run, data, target.out / name, old, exemplars)
             return ranks.broadcast(
-                lambda: _publish(model, feed, run, resume_files, checkpoints, write)
+                lambda: _publish(model, feed, run, resume_files, checkpoints, write, target)
             )
         except KeyboardInterrupt:
             if any(file.path.exists() for file in resume_files):
@@ -174,7 +185,7 @@ def export(
     precision: Precision = "float32",
     max_loss: float = 1,
     from_bundle: StrPath | None = None,
-) -> Path:
+) -> Written:
     """Exports a checkpoint again, as the model's next version. Returns the bundle's path.
 
     The checks and exemplars need the training data: pass `data` if it has moved or was a DataFrame.
@@ -183,40 +194,44 @@ def export(
     accuracy.
 
     A checkpoint holds the model as it was trained. `from_bundle` is a version whose names, ids and
-    disabled concepts to keep, as in `train`.
+    disabled concepts to keep, as in `train`. It and `out` may be URLs, as there.
     """
     if precision not in get_args(Precision):
         expected = listed(get_args(Precision))
         raise InvalidInputError(f"precision: got {quoted(precision)}; expected one of {expected}")
     stored, place = read_checkpoint(Path(checkpoint)), choose_device(device)
     name = checked_name(stored.name if name is None else name)
-    if old := _earlier_version(from_bundle):
-        require_same_kind(old, stored)
-    model = rebuild(stored, family)
-    if data is None and stored.data == FRAME_NAME:
-        raise InvalidInputError(
-            f"{checkpoint} was trained on a DataFrame; pass it as `data`, or its file with --data"
-        )
-    if data is None and not Path(stored.data).exists():
-        raise InvalidInputError(f"the training data is no longer at {stored.data}; pass --data")
-    data = stored.data if data is None else data
-    is_path = isinstance(data, str | os.PathLike)
-    hints = stored.hints if is_path else Hints(decimal=stored.hints.decimal)
-    source = read_source(data, stored.label_column, hints, recipe=model.recipe)
-    if not (dataset := trained_on(stored, model.recipe, source)):
-        raise InvalidInputError(
-            f"{data if is_path else FRAME_NAME} is not the data that {checkpoint} was trained on; "
-            "pass the original with --data, or train again"
-        )
-    load_state(model, load_file(checkpoint))
-    with deterministic(place):
-        feed = Feed(model.to(place), dataset, model.recipe)
-        stored, folder = stored.model_copy(update={"hints": hints}), Path(out, name)
-        return _write(model, feed, stored, data, folder, old, exemplars, precision, max_loss)
+    with ExitStack() as stack:
+        if old := _earlier_version(from_bundle, stack):
+            require_same_kind(old, stored)
+        target = stack.enter_context(destination(out, name))
+        model = rebuild(stored, family)
+        if data is None and stored.data == FRAME_NAME:
+            raise InvalidInputError(
+                f"{checkpoint} was trained on a DataFrame; pass it as `data`, "
+                "or its file with --data"
+            )
+        if data is None and not Path(stored.data).exists():
+            raise InvalidInputError(f"the training data is no longer at {stored.data}; pass --data")
+        data = stored.data if data is None else data
+        is_path = isinstance(data, str | os.PathLike)
+        hints = stored.hints if is_path else Hints(decimal=stored.hints.decimal)
+        source = read_source(data, stored.label_column, hints, recipe=model.recipe)
+        if not (dataset := trained_on(stored, model.recipe, source)):
+            raise InvalidInputError(
+                f"{data if is_path else FRAME_NAME} is not the data that {checkpoint} was "
+                "trained on; pass the original with --data, or train again"
+            )
+        load_state(model, load_file(checkpoint))
+        with deterministic(place):
+            feed = Feed(model.to(place), dataset, model.recipe)
+            stored, folder = stored.model_copy(update={"hints": hints}), target.out / name
+            bundle = _write(model, feed, stored, data, folder, old, exemplars, precision, max_loss)
+        return target.deliver(bundle, Path(checkpoint).parent)
 
 
-def _earlier_version(path: StrPath | None) -> Bundle | None:
-    return None if path is None else open_bundle(Path(path))
+def _earlier_version(place: StrPath | None, stack: ExitStack) -> Bundle | None:
+    return None if place is None else open_bundle(stack.enter_context(local_copy(place)))
 
 
 def _write(
@@ -276,12 +291,13 @@ def _publish(
     resume_files: list[ResumeFile],
     checkpoints: Path,
     write: Callable[[], Path],
-) -> Path:
+    target: Destination,
+) -> Path | str:
     """The resume files are deleted last, so that --resume also finishes an interrupted export."""
     progress.say(f"Saved {(checkpoint := write_checkpoint(checkpoints, run, model))}")
     try:
         require_learning(model, feed, checkpoint)
-        bundle = write()
+        bundle = target.deliver(write(), checkpoints)
     except Exception:
         _discard(resume_files)  # resuming would fail again, and the checkpoint is saved
         raise

@@ -9,6 +9,7 @@ import typer
 
 from conceptserve.display.score_text import SCORE_NAMES, headline_scores, score_text
 from conceptserve.errors import listed
+from conceptserve.stores.address import address_of
 
 if TYPE_CHECKING:
     from conceptserve.bundle.manifest import Manifest
@@ -29,22 +30,24 @@ _ROUTINE |= {"dropped_phrases", "mean_phrase_auc"}
 _ROUTINE |= {f"{whose}_{score}" for whose in _COMPARISONS for score in SCORE_NAMES}
 
 
-def report_bundle(path: Path, as_json: bool, compare_concepts: bool = True) -> None:
+def report_bundle(place: Path | str, as_json: bool, compare_concepts: bool = True) -> None:
     """A run with --from has already said what became of the concepts."""
     from conceptserve.bundle.reading import open_bundle
+    from conceptserve.stores.copies import local_copy
     from conceptserve_training.evaluation.differences import since_last_version
 
-    bundle = open_bundle(path)
+    with local_copy(place, earlier=1) as path:
+        bundle = open_bundle(path)
+        last = since_last_version(bundle)
     manifest, metrics = bundle.manifest, bundle.manifest.metrics
-    last = since_last_version(bundle)
     in_use = sum(not concept.gone for concept in manifest.concepts)
     if as_json:
-        header = {"bundle": str(path), "model": bundle.name, "version": bundle.version}
+        header = {"bundle": str(place), "model": bundle.name, "version": bundle.version}
         body = {"concepts": in_use, "metrics": metrics}
         body["model_labelled"] = sum(concept.model_labelled for concept in manifest.concepts)
         typer.echo(json.dumps(header | body | {"previous": last and dataclasses.asdict(last)}))
         return
-    typer.echo(f"\nWrote {path}, with {in_use} concepts. From the ONNX file:")
+    typer.echo(f"\nWrote {place}, with {in_use} concepts. From the ONNX file:")
     counts = manifest.provenance.examples
     for split, count in {"cv": counts["train"] + counts["val"], **counts}.items():
         _report_split(split, count, manifest)
@@ -64,7 +67,8 @@ def report_bundle(path: Path, as_json: bool, compare_concepts: bool = True) -> N
         _report_differences(last, metrics)
     if last and compare_concepts:
         _report_concepts(last)
-    typer.echo(f"Serve it with:  conceptserve serve {path.parents[1]}")
+    models = (address_of(place) or path).parent.parent
+    typer.echo(f"Serve it with:  conceptserve serve {models}")
 
 
 def _report_split(split: str, count: int, manifest: "Manifest") -> None:

@@ -3,24 +3,29 @@
 import dataclasses
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from conceptserve.cli.table_options import Columns, DecimalMark, Sheet, Text, hints_from
-from conceptserve.cli.training import AsJson, BundlePath, Data, needing_the_train_extra
+from conceptserve.cli.training import AsJson, BundlePlace, Data, needing_the_train_extra
 from conceptserve.display.score_text import headline_scores, score_text
 from conceptserve.errors import InvalidInputError
+from conceptserve.stores.copies import local_copy
+from conceptserve.stores.destinations import revising
 
 if TYPE_CHECKING:
     from conceptserve_training.revise.name_suggestions import NameSuggestions
     from conceptserve_training.revise.unlearning import Revision
 
-Out = Annotated[Path | None, typer.Option(help="Write to OUT/NAME/VERSION, not beside the bundle.")]
+Out = Annotated[
+    str | None,
+    typer.Option(metavar="PATH|URL", help="Write to OUT/NAME/VERSION, not beside the bundle."),
+]
 
 
 def enroll(
-    bundle: Annotated[Path, typer.Argument(help="A protonet's bundle, or its model's folder.")],
+    bundle: Annotated[str, typer.Argument(help="A protonet's bundle, or its model's folder.")],
     label: Annotated[str, typer.Argument(metavar="CLASS", help="The new class's name.")],
     examples: Annotated[
         list[str],
@@ -45,19 +50,21 @@ def enroll(
     """
     with needing_the_train_extra():
         from conceptserve_training.revise import enrolment
-    result = enrolment.enroll(bundle, label, examples, out, exemplars, text)
+    with revising(bundle, out) as (old, folder, destination):
+        result = enrolment.enroll(old, label, examples, folder, exemplars, text)
+        new = destination.deliver(result.bundle)
     if as_json:
-        typer.echo(json.dumps(dataclasses.asdict(result), default=str))
+        _report_json(result, bundle=new)
         return
     count = f"{result.texts} texts" if result.texts else f"{result.images} images"
-    typer.echo(f"Wrote {result.bundle}, with {result.label!r} from {count}.")
+    typer.echo(f"Wrote {new}, with {result.label!r} from {count}.")
     if result.recognised is not None:
         typer.echo(f"  With leave-one-out, {result.recognised} of them are recognised.")
     typer.echo(f"  The class most like it is {result.nearest_class!r}.")
 
 
 def rename(
-    bundle: BundlePath,
+    bundle: BundlePlace,
     names: Annotated[
         list[str] | None,
         typer.Argument(
@@ -99,11 +106,17 @@ def rename(
         with needing_the_train_extra():
             from conceptserve_training.revise.name_suggestions import suggest_names
 
-            found = suggest_names(bundle, suggest, names, labeller, apply, out)
+            if apply:
+                with revising(bundle, out) as (old, folder, destination):
+                    found = suggest_names(old, suggest, names, labeller, apply, folder)
+                    new = found.bundle and destination.deliver(found.bundle)
+            else:  # this writes nothing, so it needs no right to write
+                with local_copy(bundle) as old:
+                    found, new = suggest_names(old, suggest, names, labeller), None
         if as_json:
-            typer.echo(json.dumps(dataclasses.asdict(found), default=str))
+            _report_json(found, bundle=new)
         else:
-            _report_suggestions(found)
+            _report_suggestions(found, new)
         return
     if apply or labeller:
         flag = "--apply" if apply else "--labeller"
@@ -112,24 +125,30 @@ def rename(
         raise InvalidInputError(
             f"got {len(names)} names; expected pairs of OLD NEW, with quotes around any spaces"
         )
-    path = renaming.rename(bundle, list(zip(names[::2], names[1::2], strict=True)), out)
+    pairs = list(zip(names[::2], names[1::2], strict=True))
+    with revising(bundle, out) as (old, folder, destination):
+        path = destination.deliver(renaming.rename(old, pairs, folder))
     typer.echo(json.dumps({"bundle": str(path)}) if as_json else f"Wrote {path}.")
 
 
-def _report_suggestions(found: "NameSuggestions") -> None:
+def _report_json(result: Any, **fields: object) -> None:
+    typer.echo(json.dumps(dataclasses.asdict(result) | fields, default=str))
+
+
+def _report_suggestions(found: "NameSuggestions", new: Path | str | None) -> None:
     typer.echo(f"Model-labelled suggestions from {found.labeller}, with their similarities:")
     for one in found.suggestions:
         phrases = "; ".join(f"{phrase} ({score:.3f})" for phrase, score in one.phrases.items())
         typer.echo(f"  {one.id:>3}  {one.name}: {phrases}")
     typer.echo("A phrase is suggested even if none fits, so check each against the exemplars.")
-    if found.bundle:
-        typer.echo(f"Wrote {found.bundle}, where these names are marked as model-labelled.")
+    if new:
+        typer.echo(f"Wrote {new}, where these names are marked as model-labelled.")
     else:
         typer.echo("Nothing was renamed. To take the first phrase for each, add --apply.")
 
 
 def disable(
-    bundle: BundlePath,
+    bundle: BundlePlace,
     data: Data,
     concepts: Annotated[list[str], typer.Argument(help="Names or ids, or a group's name.")],
     columns: Columns = None,
@@ -150,14 +169,15 @@ def disable(
     """
     with needing_the_train_extra():
         from conceptserve_training.revise import disabling
-    result = disabling.disable(
-        bundle, data, concepts, out, hints_from(columns, decimal, sheet, text)
-    )
+    hints = hints_from(columns, decimal, sheet, text)
+    with revising(bundle, out) as (old, folder, destination):
+        result = disabling.disable(old, data, concepts, folder, hints)
+        new = destination.deliver(result.bundle)
     if as_json:
         target = result.target.model_dump(include={"task", "positive", "thresholds", "interval"})
-        typer.echo(json.dumps(dataclasses.asdict(result) | {"target": target}, default=str))
+        _report_json(result, bundle=new, target=target)
         return
-    typer.echo(f"Wrote {result.bundle}, without {', '.join(map(repr, result.concepts))}.")
+    typer.echo(f"Wrote {new}, without {', '.join(map(repr, result.concepts))}.")
     for split, after in result.scores.items():
         before = result.scores_before[split]
         for key in headline_scores(result.target, after):
@@ -169,7 +189,7 @@ def disable(
 
 
 def revise(
-    bundle: BundlePath,
+    bundle: BundlePlace,
     data: Data,
     prototype: Annotated[
         list[str] | None,
@@ -202,17 +222,20 @@ def revise(
     """
     with needing_the_train_extra():
         from conceptserve_training.revise import unlearning
-    result = unlearning.revise(bundle, data, prototype or (), region or (), example or (), out)
+    with revising(bundle, out) as (old, folder, destination):
+        result = unlearning.revise(old, data, prototype or (), region or (), example or (), folder)
+        new = destination.deliver(result.bundle)
+    marks = [mark and str(mark).replace(str(result.bundle), str(new)) for mark in result.marks]
     if as_json:
         target = result.target.model_dump(include={"task", "positive", "thresholds"})
-        typer.echo(json.dumps(dataclasses.asdict(result) | {"target": target}, default=str))
+        _report_json(result, bundle=new, marks=marks, target=target)
     else:
-        _report_revision(result)
+        _report_revision(result, new, marks)
 
 
-def _report_revision(result: "Revision") -> None:
-    typer.echo(f"Wrote {result.bundle}.")
-    for picture in filter(None, result.marks):
+def _report_revision(result: "Revision", new: Path | str, marks: list[str | None]) -> None:
+    typer.echo(f"Wrote {new}.")
+    for picture in filter(None, marks):
         typer.echo(f"  It ignores the mark in {picture}. Check that this is what you meant.")
     found = [f"{n} of {total} {name!r}" for name, (n, total) in result.found_in.items() if n]
     typer.echo(f"  Training pictures with the mark: {', '.join(found) or 'none'}.")

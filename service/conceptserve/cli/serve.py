@@ -2,11 +2,13 @@
 
 import dataclasses
 from inspect import Parameter, Signature
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from conceptserve.server.settings import Settings
+from conceptserve.stores.address import address_of
 
 
 def serve(**flags: Any) -> None:
@@ -15,9 +17,12 @@ def serve(**flags: Any) -> None:
     New versions are loaded and swapped in as they appear in the directory.
 
     \b
-    Example:
+    Examples:
       conceptserve serve exported --device cuda
+      conceptserve serve s3://bucket/models
     """
+    place = flags.pop("directory")
+    flags |= {"store": place} if address_of(place) else {"directory": Path(place)}
     settings = Settings(**flags)
     if settings.workers > 1:
         from conceptserve.server.workers.supervisor import supervise
@@ -30,12 +35,13 @@ def serve(**flags: Any) -> None:
 
 
 def _parameter(setting: dataclasses.Field[Any]) -> Parameter:
-    kind: Any = typer.Argument if setting.name == "directory" else typer.Option
+    kind: Any = typer.Option
+    value_type, default = setting.type, setting.default
+    if setting.name == "directory":  # as text, since a Path would drop one of a URL's slashes
+        kind, value_type, default = typer.Argument, str, str(default)
     flag = kind(envvar=f"CONCEPTSERVE_{setting.name.upper()}", **setting.metadata)
-    annotation = Annotated[setting.type, flag]  # type: ignore[name-defined]
-    return Parameter(
-        setting.name, Parameter.KEYWORD_ONLY, default=setting.default, annotation=annotation
-    )
+    annotation = Annotated[value_type, flag]  # type: ignore[valid-type]
+    return Parameter(setting.name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
 _PARAMETERS = [_parameter(setting) for setting in dataclasses.fields(Settings) if setting.metadata]

@@ -18,7 +18,9 @@ from conceptserve.errors import ConceptServeError, InvalidInputError, quoted
 from conceptserve.runtime.devices import DeviceChoice, TrainingDevice
 
 Name = Annotated[str | None, typer.Option(help="The model's name; by default, the data's name.")]
-Out = Annotated[Path, typer.Option(help="The bundle goes to OUT/NAME/VERSION.")]
+# Whatever may be a URL is text, since a Path would drop one of its slashes.
+Out = Annotated[str, typer.Option(metavar="PATH|URL", help="The bundle goes to OUT/NAME/VERSION.")]
+BundlePlace = Annotated[str, typer.Argument(help="A bundle, or a model's folder: a path or URL.")]
 Exemplars = Annotated[bool, typer.Option(help="Store training examples to illustrate concepts.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
 BundlePath = Annotated[Path, typer.Argument(help="A bundle, or a model's folder.")]
@@ -30,7 +32,7 @@ Data = Annotated[
 ]
 Device = Annotated[DeviceChoice, typer.Option(help="Where to run the model.")]
 FromBundle = Annotated[
-    Path | None,
+    str | None,
     typer.Option(
         "--from",
         metavar="BUNDLE",
@@ -138,7 +140,7 @@ def train(
         bool, typer.Option("--resume", help="Continue this run if it was interrupted.")
     ] = False,
     device: TorchDevice = "auto",
-    out: Out = Path("exported"),
+    out: Out = "exported",
     checkpoints: Annotated[Path, typer.Option(help="Where the checkpoint goes.")] = Path(
         "checkpoints"
     ),
@@ -206,7 +208,7 @@ def export(
     checkpoint: Annotated[Path, typer.Argument(help="A file that `train` saved.")],
     data: Annotated[Path | None, typer.Option(help="The training data, if it has moved.")] = None,
     name: Name = None,
-    out: Out = Path("exported"),
+    out: Out = "exported",
     exemplars: Exemplars = True,
     precision: Annotated[
         Precision, typer.Option(help="The backbone's precision: int8 for a CPU, fp16 for a GPU.")

@@ -16,6 +16,7 @@ from conceptserve.errors import ConceptServeError
 from conceptserve.runtime.memory import reuse_freed_memory
 from conceptserve.server.gauges import StateCollector
 from conceptserve.server.health import Health
+from conceptserve.server.mirroring import mirroring
 from conceptserve.server.models.catalog import Catalog
 from conceptserve.server.ports import Addresses
 from conceptserve.server.service import PredictionService
@@ -132,8 +133,11 @@ def serve_in_this_process(settings: Settings, reporter: Reporter | None = None) 
 
     raise_file_limit()
     metrics = Metrics()
-    with logging_to_stderr(settings, metrics.lost_log_lines.inc):
-        run(_until_signalled(settings, metrics, reporter))
+    with (
+        logging_to_stderr(settings, metrics.lost_log_lines.inc),
+        mirroring(settings, metrics.registry) as local,
+    ):
+        run(_until_signalled(local, metrics, reporter))
 
 
 async def _until_signalled(settings: Settings, metrics: Metrics, reporter: Reporter | None) -> None:

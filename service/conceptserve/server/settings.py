@@ -19,7 +19,10 @@ def _port(default: int, help: str) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    directory: Path = _flag(Path("exported"), "Models, one model, or one bundle.")
+    directory: Path = _flag(
+        Path("exported"),
+        "Models, one model, or one bundle: a path, or an s3://, gs:// or az:// URL.",
+    )
     model_name: str = _flag("", "Serve only this model, or a single model under this name.")
     host: str = _flag("127.0.0.1", "The address to listen on.")
     http: bool = _flag(True, "Whether to serve JSON and the explorer page.")
@@ -40,6 +43,13 @@ class Settings:
         None, "CPU threads for each model; by default all for images, and 1 for tables.", min=1
     )
     poll_seconds: float = _flag(1, "How often to look for new versions.", min=0.01)
+    store_poll_seconds: float = _flag(5, "How often to list an object store.", min=0.01)
+    store_versions: int = _flag(
+        10, "Copy this many of a model's newest versions, and any pinned or aliased.", min=1
+    )
+    store_cache: Path | None = _flag(
+        None, "Keep the store's copy here, so that a server can start during an outage."
+    )
     max_versions: int = _flag(3, "The most versions of a model in memory.", min=1)
     # gRPC's own limit of 4 is smaller than a photo from a phone.
     max_request_mb: int = _flag(64, "The largest request, in MiB.", min=1, max=2047)
@@ -62,6 +72,7 @@ class Settings:
     log_level: Literal["debug", "info", "warning", "error"] = _flag(
         "info", "info has a line for each call."
     )
+    store: str = ""  # not a flag: the argument, if it is a URL. Its copy becomes `directory`.
     only: tuple[str, ...] = ()  # not a flag: if given, other models in the directory are ignored
 
     @property

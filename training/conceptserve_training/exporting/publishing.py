@@ -10,6 +10,8 @@ from conceptserve.bundle.versions import read_pin
 from conceptserve.bundle.writing import Draft
 from conceptserve.errors import BundleError, InvalidInputError
 from conceptserve.predictor import Predictor
+from conceptserve.stores.address import address_of
+from conceptserve.stores.copies import as_given
 from conceptserve_training import progress
 
 
@@ -19,14 +21,15 @@ def publish(draft: Draft, manifest: Manifest) -> Path:
     Predictor(open_bundle(draft.path), "cpu", max_batch=1)
     with suppress(BundleError):  # a damaged pin file is no reason to lose the new version
         if pin := read_pin(folder := draft.path.parent):
-            progress.say(
-                f"Version {pin} stays the default until `conceptserve rollback {folder} --release`."
-            )
+            command = f"conceptserve rollback {as_given(folder)} --release"
+            progress.say(f"Version {pin} stays the default until `{command}`.")
     return draft.publish()
 
 
 def require_writable(folder: Path, flag: str) -> None:
     """Creates the folder. Call it before any slow work, so that a mistake costs no time."""
+    if address := address_of(folder):
+        raise InvalidInputError(f"{flag}: got {address}; expected a local folder")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

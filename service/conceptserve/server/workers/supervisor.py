@@ -17,6 +17,7 @@ from prometheus_client.registry import Collector
 from conceptserve.bundle.directory import find_models
 from conceptserve.errors import ConceptServeError, InvalidInputError
 from conceptserve.runtime.devices import visible_gpus
+from conceptserve.server.mirroring import mirroring
 from conceptserve.server.ports import Addresses, address, http_url, reserve_port
 from conceptserve.server.settings import Settings
 from conceptserve.server.telemetry.logs import logging_to_stderr
@@ -43,6 +44,8 @@ def supervise(settings: Settings) -> None:
         )
     with ExitStack() as stack:
         stack.enter_context(logging_to_stderr(settings, lambda: None))
+        registry = CollectorRegistry()
+        settings = stack.enter_context(mirroring(settings, registry))  # one copy for all workers
         find_models(settings.directory, settings.model_name)
         Credentials(settings)
         warn_if_exposed(settings)
@@ -53,7 +56,6 @@ def supervise(settings: Settings) -> None:
             http_port = stack.enter_context(reserve_port(host, settings.http_port, "--http-port"))
             url = http_url(settings, http_port)
         pool = WorkerPool(replace(settings, grpc_port=grpc_port, http_port=http_port))
-        registry = CollectorRegistry()
         registry.register(pool)
         monitoring = MonitoringServer(registry, pool, settings, metrics_host_check(settings))
         stack.callback(monitoring.stop)
