@@ -5,6 +5,23 @@
 
 The first argument names a list in phrase_lists/. Every figure is on the test split, except for the
 labeller's own, which is on the training and validation splits that it scored.
+
+The results are of the PyTorch model on an AMD EPYC, with the default frozen backbone and no
+augmentation. A model wrote the phrases from the attributes' names, and they weren't reworded
+afterwards. The labeller takes about 0.2 s a picture on one core.
+
+- The errors are SigLIP's. Its own labels have a mean AUC of 0.80 on the birds and 0.65 on the
+  cells. So `min_fit` can't find a wrong name: the grey bill's concept correlates 0.87 with them.
+- 24 of the birds' phrases reach 0.9, and 6 are under chance. For the cells those are 1 and 3.
+- The birds' labels are by species, and a bird with a blue back usually has blue wings. So a high
+  AUC doesn't show that a concept looks at the part that it names.
+- Among cells of one type, the mean AUC is 0.58 for the 14 phrases that vary enough to measure.
+- Corrections hurt because the head has learned SigLIP's scores, and a true yes or no is unlike
+  those.
+
+The default labeller, and subtracting each picture's mean score, were chosen on a third of the
+pictures in each official training split. There SigLIP's mean AUC was 0.80 on the birds and 0.66 on
+the cells. It was 0.74 and 0.59 without the subtraction, and SigLIP 2 with it had 0.78 and 0.62.
 """
 
 import json

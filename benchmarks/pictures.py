@@ -1,6 +1,20 @@
 """Reproduces one row of docs/results.md under "Pictures", as the mean over seeds.
 
 python benchmarks/pictures.py tiles data/tiles
+
+The rows are tiles, birds, flowers and cells. Each uses seeds 0 to 2 and the default settings, which
+were chosen inside the training photos. The tiles are trained with `--normal free` and no masks.
+
+- Tiles. On two cores of an AMD EPYC, `train` takes 4 min 45 s with an empty feature cache. A box
+  covers 0.9% of the picture, and touches 95% of the blowholes and cracks. The validation split has
+  so few tiles that its accuracy runs from 78% to 93% by seed, and five folds of the training tiles
+  give 79%. Nine of the test photos look like other shots of training tiles.
+- Birds. A random patch is in the bird's box in 33% of photos. Purity in 32 pixels runs from 0.80 to
+  0.87, and is 0.10 by chance. In the served box of 70 pixels it is 0.99, against 0.23 by chance and
+  0.87 at the centre.
+- Flowers. With `parts=false` they get 98.7% on test photos, but 96.4% on validation photos against
+  the default's 98.2%. The unfamiliar pictures are 1,185 photos of birds.
+- Cells. The true concepts give 99.2%.
 """
 
 import tempfile

@@ -1,4 +1,20 @@
-"""Turns public data sets, in their published formats, into layouts that `train` reads."""
+"""Turns public data sets, in their published formats, into layouts that `train` reads.
+
+docs/results.md credits their makers. The benchmarks use all of each set, except as follows:
+
+    Telco, Credit, Lending    5,238, 3,321 and 7,369 training rows; 1,805, 1,133 and 2,488 test rows
+    Insurance, California     1,013 and 15,596 training rows; 325 and 5,044 test rows
+    Adult                     the official split
+    COMPAS                    the label is `score_factor`; in tables.py it is `Two_yr_Recidivism`,
+                              that rating is left out, and a quarter of the rows are for testing
+    Flowers                   100 training and 30 test photos a class, with no photographer in both
+    CUB-200-2011              20 of the 200 species in the official split, with the shorter side
+                              scaled to 256 pixels
+    Magnetic tiles            345 training and 160 test photos, with their masks
+    WBCAtt                    800, 150 and 250 images, balanced by class, from the official splits
+    Omniglot                  the split of Vinyals et al.
+    Parabola                  500, 500 and 5,000 points, generated after Wu et al.
+"""
 
 import csv
 import io

@@ -1,6 +1,33 @@
 """Reproduces one row of docs/results.md from a public data set, in its published format.
 
 python benchmarks/reproduce.py pcn-mnist data/mnist
+
+Times are for the whole command on two cores of a 2.0 GHz Xeon, and no run used more than 2.1 GB.
+
+- pcn-mnist (12 min) and pcn-fashion (6 min). Without R1 and R2, MNIST's prototypes move further
+  from their nearest image: from 0.18 to 1.50 in the latent space, and from 0.12 to 0.21 in pixels.
+  Accuracy is then 99.5%.
+- protonet-omniglot (22 min, on shared cores). It trains on 1,200 characters. Each figure is from
+  10,000 episodes among the other 423 in four rotations, within ±0.06. With one and five examples,
+  it gets 98.8% and 99.7% among 5 classes, and 96.1% and 99.0% among 20. Snell, Swersky and Zemel
+  (2017) have 98.8, 99.7, 96.0 and 98.9.
+- cbm-wbcatt (15 min). Independent gets 97.6%, sequential 98.8% and joint 98.4%, with a concept
+  macro-F1 of 87.7, 87.7 and 88.8. Each of the 250 test images is worth 0.4 points.
+- whitening-wbcatt (18 min). It names 11 axes. All have an AUC of 0.92 or more on the 150 validation
+  images that chose them, but the test AUCs run from 0.87 to 0.97, and 7 reach 0.9. The unnamed axes
+  make up 3% of the contributions.
+- linear-adult (1 min) keeps 38 weights.
+- senn-compas (2 min). Logistic regression gets 75.1%.
+- tree-parabola and tree-adult (3 and 7 min, on one AMD EPYC core). Their black boxes get 95.8% and
+  85.4%, and sweeps.py has the rest.
+
+A plain `conceptserve train` on the same Xeon gives these:
+
+    protopnet on Fashion-MNIST (the demo)   90.1%, probe 90.2%, in about 10 min
+    senn on MNIST                           99.2%, probe 99.2%, in 8 min 9 s
+
+With that senn's concepts shuffled, validation accuracy falls to 10.0%, and the relevances' changes
+make up 3% of the input gradient.
 """
 
 import resource

@@ -1,6 +1,8 @@
 """How long `conceptserve serve` takes to become ready, and its memory then. Linux only.
 
 python benchmarks/startup.py exported
+
+The results are the median of seven starts and the highest resident peak, on a 2.6 GHz Xeon.
 """
 
 import re

@@ -1,4 +1,27 @@
-"""Sweeps of a penalty's strength. Their many models are measured in PyTorch, and not exported."""
+"""Sweeps of a penalty's strength. Their many models are measured in PyTorch, and not exported.
+
+reproduce.py runs them. This is `senn` on the COMPAS rating, over five folds of all 6,172 rows:
+
+    robustness            0      0.01   0.1    1      10
+    accuracy              75.6%  75.7%  75.5%  75.1%  75.2%
+    Lipschitz estimate    0.189  0.146  0.065  0.012  0.001
+
+This is the served `tree`'s mean path length and accuracy, over seeds 0 to 2:
+
+    strength   0           0.1         0.3         0.6         1           2
+    Parabola   4.2, 95.2%  3.5, 94.9%  3.5, 94.9%  3.6, 94.7%  3.6, 94.8%  3.1, 93.2%
+    Adult      6.5, 85.7%  4.9, 84.7%  3.5, 82.2%  2.4, 80.2%  2.8, 79.6%  2.7, 78.0%
+
+This is each method's most accurate setting on validation data, within a limit on the mean path
+length. A dash means that, for some seed, no setting met the limit. Only the plain tree's settings
+include `max_depth` and `pruning`.
+
+    data, limit   tree regularisation   L1           L2           plain tree
+    Parabola, 3   -                     1.0, 76.8%   1.3, 76.0%   2.8, 93.7%
+    Parabola, 4   3.5, 94.9%            3.7, 94.8%   3.7, 95.4%   3.1, 94.1%
+    Adult, 3      2.4, 80.2%            0, 76.4%     0, 76.4%     3.0, 84.5%
+    Adult, 5      4.2, 82.6%            0, 76.4%     3.0, 80.3%   4.6, 85.3%
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence

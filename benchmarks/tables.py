@@ -3,8 +3,18 @@
     pip install lightgbm imodels
     python benchmarks/tables.py gam data/       # or rules, explain or scale
 
-The folder holds a folder for each data set; docs/results.md lists them. A peer trains on all the
+The folder holds a folder for each data set; public_data.py lists them. A peer trains on all the
 rows that aren't in the test split, and so do we, drawing our validation split from those.
+
+The figures are from two cores of an AMD EPYC, with seed 0. `gam` had from 7 to 39 terms. The greedy
+rule list has the better of its default length and ten rules. imodels' OneR gets AUCs of 0.651,
+0.611, 0.523, 0.598 and 0.652, in the order of the results. `explain` predicts 10,000 Credit rows
+with all their terms, in process, and takes the median of seven. Our `predict_batch` computes every
+term, but makes a row's Python objects only when they are read.
+
+    scale               4,884 rows of Adult    48,840 rows
+    train gam           33 s, 1.1 GB           188 s, 1.2 GB
+    train rules         19 s, 1.1 GB           34 s, 1.2 GB
 """
 
 import gc

@@ -3,6 +3,10 @@
 python benchmarks/tags.py data/flowers5 --each 30 -- --backbone resnet18
 
 The data is class folders under train/ and test/. Options after -- go to `conceptserve train`.
+
+The results are from that command with `--effort 0.1`, over three seeds, on the 120 test photos of
+the other classes. A model on DINOv2, in one run with 15 photos a class, didn't lean on the tag, and
+the audit still found it.
 """
 
 import json

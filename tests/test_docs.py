@@ -8,95 +8,197 @@ import shlex
 import shutil
 import subprocess
 import urllib.request
-from contextlib import ExitStack
+from contextlib import ExitStack, redirect_stdout
+from io import StringIO
 from pathlib import Path
 
 import pytest
+import typer
 from PIL import Image
 
 import loans
 from conceptserve import Client
+from conceptserve.cli.app import app
 from conceptserve.cli.serve import serve
 from conceptserve_training.families import FAMILIES
 from servers import COMMAND, serve_command, serving
 
 README = Path(__file__).parents[1] / "README.md"
 DOCS = README.with_name("docs")
+PAGES = (README, *sorted(DOCS.rglob("*.md")))
+MAX_WORDS = 16_000
 
 
-def blocks(page, language):
-    return re.findall(f"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+def blocks(page, language, *sections):
+    """The code under these headings, or on the whole page. `language` may be a pattern."""
+    text = page.read_text()
+    if sections:
+        parts = dict(part.split("\n", 1) for part in re.split("^#+ ", text, flags=re.M)[1:])
+        text = "".join(parts[section] for section in sections)
+    return re.findall(f"```({language})\n(.*?)```", text, re.DOTALL)
 
 
-def shell(command, server=None, **options):
-    """Runs a line as it is written, but against a server on free ports."""
-    if server:
-        command = command.replace("127.0.0.1:8000", server.http.removeprefix("http://"))
+def commands(block):
+    return block.replace("\\\n", "").splitlines()
+
+
+def shell(command, **options):
     path = os.pathsep.join([str(COMMAND.parent), os.environ["PATH"]])
     environment = os.environ | {"PATH": path, "NO_PROXY": "*", "no_proxy": "*"}
     done = subprocess.run(
         command, shell=True, env=environment, capture_output=True, text=True, timeout=600, **options
     )
-    assert done.returncode == 0, f"{command}\n{done.stderr}"
+    assert done.returncode == 0, f"{command}\n{done.stdout}{done.stderr}"
     return done.stdout
 
 
-def test_the_readmes_commands_run(digit_folders, penguins_csv, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    for digit, flower in enumerate(["daisy", "roses", "tulips"]):  # small, so nothing is downloaded
-        (tmp_path / "photos" / flower).mkdir(parents=True)
-        for file in sorted(digit_folders.glob(f"train/{digit}/*"))[:30]:
-            shutil.copy(file, tmp_path / "photos" / flower)
-    Image.open(file).save("tulip.jpg", quality=95)
-    Path("patients.csv").write_text(penguins_csv.read_text().replace("species", "diagnosis"))
+def follow(page, *sections, add=None, server=None):
+    """Runs a page's code in order, as it is written but on free ports. Returns what each printed.
 
-    printed, server = {}, None
+    `add` has flags for the commands that contain its keys, to save time or a download.
+    """
+    add = {"conceptserve audit": "--effort 0.05"} | (add or {})
+    printed = []
+
+    def here(code):
+        if server is None:
+            return code
+        code = code.replace("127.0.0.1:8000", server.http.removeprefix("http://"))
+        return code.replace("127.0.0.1:8001", server.grpc)
+
     with ExitStack() as stack:
-        for line in "".join(blocks(README, "sh")).splitlines():
-            program, *arguments = shlex.split(line, comments=True)
-            if program == "make":  # this test is a part of one, and test_cli runs the demo
-                shell(f"make --dry-run {arguments[0]}", cwd=README.parent)
-            elif arguments[0] == "serve":
-                _, server, _ = stack.enter_context(serve_command(*arguments[1:]))
-            else:
-                printed[program] = shell(line, server)
-        (example,) = blocks(README, "python")
-        exec(example.replace("127.0.0.1:8001", server.grpc), {})
-    assert json.loads(printed["curl"])["label"] == "tulips"
-    assert "Box(" in capsys.readouterr().out
-    assert len(Path("scores.csv").read_text().splitlines()) == 345
-    assert Path("exported/flowers/card-1.html").exists()
+        for language, block in blocks(DOCS / page, "sh|python", *sections):
+            if language == "python":
+                with redirect_stdout(StringIO()) as output:
+                    exec(here(block), {"__name__": "example"})
+                printed.append(output.getvalue())
+                continue
+            for line in commands(block):
+                program, name, *arguments = shlex.split(line, comments=True)
+                if (program, name) == ("conceptserve", "serve"):
+                    _, server, _ = stack.enter_context(serve_command(*arguments))
+                    continue
+                if server and name in ("models", "predict"):
+                    line += f" --server {server.grpc}"
+                line += "".join(f" {flags}" for key, flags in add.items() if key in line)
+                printed.append(shell(here(line)))
+    return printed
 
 
-def test_the_lending_guide_runs(tmp_path, monkeypatch, capsys):
-    """On made-up rows with the same columns, and with little effort in the audit."""
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+def test_the_readme_shows_a_real_reply(directory):
+    ((_, block),) = blocks(README, "console")
+    command, shown = re.fullmatch(r"\$ (.*?'.*?')\n(.*)", block, re.DOTALL).groups()
+    directory.rename("exported")
+
+    def figures(text):  # the bars depend on the terminal, and the rounding error on the CPU
+        return re.sub("[│█]|within .*", "", text).split()
+
+    assert figures(shell(command)) == figures(shown)
+
+
+def test_the_make_targets_exist():
+    targets = {one for page in PAGES for one in re.findall(r"[`\n]make ([\w-]+)", page.read_text())}
+    assert targets >= {"demo", "install", "test"}
+    shell(f"make --dry-run {' '.join(targets)}", cwd=README.parent)
+
+
+def test_every_command_has_the_flags_that_it_is_shown_with():
+    """This also covers the examples that need a download, a certificate or a cloud."""
+    known = typer.main.get_command(app).commands
+    lines = [line for page in PAGES for _, one in blocks(page, "sh") for line in commands(one)]
+    calls = [shlex.split(line)[1:] for line in lines if line.startswith("conceptserve ")]
+    assert calls
+    for name, *arguments in calls:
+        flags = {flag for one in known[name].params for flag in one.opts + one.secondary_opts}
+        assert {word for word in arguments if word.startswith("--")} <= flags, name
+
+
+def test_the_quick_start_runs():
+    follow("quickstart.md")
+    assert len(Path("scores.csv").read_text().splitlines()) == 345
+    assert Path("exported/species/card-1.html").exists()
+
+
+def test_the_guide_to_tables_runs():
+    """On made-up rows with the same columns."""
     loans.applications(600).to_csv("credit.csv", index=False)
-    (commands,), (example,) = (blocks(DOCS / "lending.md", kind) for kind in ("sh", "python"))
-    *lines, last = commands.replace("\\\n", "").splitlines()
-    for line in lines:
-        shell(line + " --effort 0.05" * (" audit " in line))
-    with serve_command(*shlex.split(last)[2:]) as (_, server, _):
-        exec(example.replace("127.0.0.1:8001", server.grpc), {})
-    headline, *rest = capsys.readouterr().out.splitlines()
+    *_, reply, _ = follow("tables.md")
+    headline, *rest = reply.splitlines()
     assert re.fullmatch(r"bad \d+%, against 25%", headline)
     assert "Reason: Arrears on earlier credit (yes)" in rest
     advice = [line.split()[1] for line in rest if line.startswith("Advice")]
     assert advice
     assert not {"Records", "Age", "Home"}.intersection(advice)
+    assert len(Path("decisions.csv").read_text().splitlines()) == 601
+    follow("api.md", "Notebooks")
 
 
-def test_the_curl_examples_run(directory, garment, tmp_path):
-    (tmp_path / "shoe.png").write_bytes(garment)
-    lines = "".join(blocks(DOCS / "protocols.md", "sh")).splitlines()
-    with serving(directory) as server:
-        replies = [shell(line, server, cwd=tmp_path) for line in lines if line.startswith("curl")]
+def test_the_guide_to_pictures_runs(digit_folders):
+    """On small digits, so that nothing is downloaded."""
+    folders = ["photos/daisy", "photos/roses", "orchids", "photos/tulips"]
+    for digit, folder in enumerate(folders):
+        Path(folder).mkdir(parents=True)
+        for file in sorted(digit_folders.glob(f"train/{digit}/*"))[:30]:
+            shutil.copy(file, folder)
+    Image.open(file).save("tulip.jpg", quality=95)
+    sections = "Train, look and check", "Classes that keep arriving"
+    _, reply, *_ = follow("pictures.md", *sections, add={"train protonet": "--set episodes=50"})
+    assert reply.startswith("tulip.jpg: tulips")
+    for path in ("why.png", "exported/flowers/card-1.html", "exported/flowers/3"):
+        assert Path(path).exists()
+    assert "orchid" in Path("exported/plants/2/manifest.json").read_text()
+
+
+def test_the_example_of_concepts_in_pictures_runs(digit_list, digit_files):
+    shutil.copytree(digit_list.parent, "cells")
+    table = digit_list.read_text().replace("loop,stroke", "granules,nucleus")
+    Path("cells/labels.csv").write_text(table)
+    Image.open(digit_files[0]).save("smear.jpg", quality=95)
+    _, reply = follow("pictures.md", "Your own concepts", add={"train cbm": "--set epochs=3"})
+    assert "nucleus=round" in reply
+
+
+def test_the_guide_to_text_runs(reviews):
+    """With a toy encoder, whose random weights need a higher learning rate."""
+    shutil.copy(reviews, "reviews.csv")
+    toy = f"--backbone {shlex.quote(str(reviews.with_name('encoder')))} --set learning_rate=0.03"
+    _, reply, _, passages, _, corrected = follow("text.md", add={"conceptserve train": toy})
+    assert re.search(r": happy \d", reply)
+    assert re.search("delicious|friendly", passages)
+    assert Path("exported/reviews/card-1.html").exists()
+    assert "food=" in corrected
+
+
+def test_the_guide_to_serving_runs(directory, garment):
+    directory.rename("exported")
+    Path("shoe.png").write_bytes(garment)
+    sections = "Start and call", "Make it faster"
+    models, _, *replies, terms, _ = follow("serving.md", *sections, add={"bench": "--seconds 0.2"})
+    assert "penguins" in models
     assert [json.loads(reply)["model"] for reply in replies] == ["fashion", "penguins"]
+    assert terms.count("Box(") == 3
+
+
+def test_the_example_of_the_open_inference_protocol_runs(directory):
+    with serving(directory, only=("penguins",)) as server:
+        (reply,) = follow("api.md", "The Open Inference Protocol", server=server)
+    outputs = {output["name"]: output["data"] for output in json.loads(reply)["outputs"]}
+    assert outputs["label"] == ["Adelie"]
+    assert [name for name in outputs if f"`{name}`" not in (DOCS / "api.md").read_text()] == []
+
+
+def test_the_manual_stays_short():
+    assert sum(len(page.read_text().split()) for page in PAGES) <= MAX_WORDS
 
 
 def test_no_link_is_broken():
     broken = []
-    for page in (README, *DOCS.rglob("*.md")):
+    for page in PAGES:
         for link in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text()):
             path, _, anchor = link.partition("#")
             target = page.parent / path if path else page
@@ -107,22 +209,11 @@ def test_no_link_is_broken():
     assert broken == []
 
 
-def test_the_python_example_runs_against_the_demo_models(directory, capsys):
-    example = blocks(DOCS / "api.md", "python")[0]
-    with serving(directory, only=("penguins",)) as server:
-        exec(example.replace("127.0.0.1:8001", server.grpc), {})
-    headline, *terms = capsys.readouterr().out.splitlines()
-    assert headline.startswith("Chinstrap")
-    assert len(terms) == 3
-
-
 def test_the_example_of_a_family_passes_its_checks_and_is_served(
-    penguins_csv, penguin_rows, tmp_path, monkeypatch
+    penguins_csv, penguin_rows, tmp_path
 ):
-    example = blocks(DOCS / "own-family.md", "python")[0]
-    monkeypatch.chdir(tmp_path)
     shutil.copy(penguins_csv, "penguins.csv")
-    exec(example, {"__name__": "example"})
+    follow("settings.md", "A family of your own")
     with serving(tmp_path / "exported") as server, Client(server.grpc) as client:
         prediction = client.predict("penguins", penguin_rows[0], top_k=99)
     assert prediction.label == "Adelie"
@@ -133,8 +224,7 @@ def test_the_example_of_a_family_passes_its_checks_and_is_served(
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_setting_is_documented(family):
-    pages = ("training.md", "data.md", "targets.md", "text.md", f"families/{family}.md")
-    text = "".join((DOCS / page).read_text() for page in pages)
+    text = "".join((DOCS / page).read_text() for page in ("settings.md", "data.md"))
     assert [
         key for key in FAMILIES[family].recipe_type.model_fields if f"`{key}`" not in text
     ] == []
@@ -144,11 +234,14 @@ def test_every_metric_is_documented(directory):
     with serving(directory, only=("penguins",)) as server:
         page = urllib.request.urlopen(f"{server.metrics}/metrics").read().decode()
     names = re.findall(r"# TYPE conceptserve_(?!process_)(\w+)(?<!_created) ", page)
-    text = (DOCS / "monitoring.md").read_text()
+    text = (DOCS / "operating.md").read_text()
     assert "drift" in names
     assert [name for name in names if f"`{name}`" not in text] == []
 
 
 def test_every_flag_of_the_server_is_documented():
     flags = [name.replace("_", "-") for name in inspect.signature(serve).parameters][1:]
-    assert [flag for flag in flags if f"`--{flag}`" not in (DOCS / "serving.md").read_text()] == []
+    text = "".join(
+        (DOCS / f"{page}.md").read_text() for page in ("operating", "deployment", "serving")
+    )
+    assert [flag for flag in flags if not re.search(f"`--(no-)?{flag}[` ]", text)] == []

@@ -1,6 +1,6 @@
 """Measures us beside other servers and methods, in turns, with every reply checked.
 
-Needs Linux, `unshare`, `ip` and pycurl. docs/speed.md has the commands and the figures.
+Needs Linux, `unshare`, `ip` and pycurl. __init__.py has the commands and the method.
 """
 
 import argparse

@@ -212,6 +212,7 @@ class PrototypeNetwork(Family):
         return groundings
 
     def probe_features(self, x: Tensor) -> Tensor:
+        """Of the whole input, so that the gap to the probe is the cost of explaining by parts."""
         return self.backbone.pooled(x)
 
     def new_trunk(self) -> Trunk:
