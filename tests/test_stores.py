@@ -223,7 +223,7 @@ def test_serving_starts_with_a_few_versions_and_holds_no_more_than_asked(store, 
         store.copy(PENGUINS, f"p/{version}")
     store.copy(PENGUINS, "other/1")
     store.put("p/pinned-version", b"9")
-    store.put("p/promotions.json", b'{"aliases": {"old": 3}, "skipped": [7, 8]}')
+    store.put("p/promotions.json", b'{"aliases": {"old": 3}, "former": [6]}')
     store.put("p/card-12.html", b"of a version that isn't held")
     relay.answer = lambda method, path: "/p/18/" in path and DENIED
     with following(store.url, store_versions=4, model_name="p") as (folder, read):
@@ -369,6 +369,23 @@ def test_side_files_are_written_back(store):
         "p/card-1.html",
         "p/card-5.html",
     ]
+
+
+def test_promote_and_rollback_work_on_a_store(store):
+    for version in range(1, 10):
+        store.copy(PENGUINS, f"p/{version}")
+    url = f"{store.url}/p"
+    for arguments, default in [
+        (("promote", url, 2), 2),
+        (("promote", url, 4, "--alias=audited"), 2),
+        (("promote", url, 8), 8),
+        (("rollback", url), 2),
+        (("rollback", url, "--to=5"), 5),
+        (("rollback", url, "--release"), 9),
+    ]:
+        assert url in run(*arguments)
+        assert conceptserve.load(url).get_model().version == default
+    assert json.loads(store.get("p/promotions.json"))["aliases"] == {"audited": 4}
 
 
 @pytest.mark.parametrize(("before", "ours"), [(b"", 1), (b"2", 1), (b"2", 0)])

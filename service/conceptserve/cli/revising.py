@@ -225,7 +225,7 @@ def revise(
     with revising(bundle, out) as (old, folder, destination):
         result = unlearning.revise(old, data, prototype or (), region or (), example or (), folder)
         new = destination.deliver(result.bundle)
-    marks = [mark and str(mark).replace(str(result.bundle), str(new)) for mark in result.marks]
+    marks = [str(m).replace(str(result.bundle), str(new)) if m else None for m in result.marks]
     if as_json:
         target = result.target.model_dump(include={"task", "positive", "thresholds"})
         _report_json(result, bundle=new, marks=marks, target=target)

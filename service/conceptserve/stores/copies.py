@@ -29,7 +29,7 @@ def local_copy(
 
     With `write_back`, the side files that the block changed, added or deleted are changed in the
     store too, unless the block raises. ConflictError says that someone else changed one meanwhile.
-    The other versions are then empty folders, so that `promote` knows which it passes over.
+    The other versions are then empty folders, so that a command can list them all.
     """
     if not (address := address_of(place)):
         yield Path(place)
@@ -83,6 +83,8 @@ def as_given(text: object) -> str:
     """A path or a message, with the URL in place of the path of any copy that is in use."""
     shown = str(text)
     for folder, address in _ORIGINS.copy().items():
+        if isinstance(text, Path) and text.resolve().is_relative_to(folder):
+            return "/".join((str(address), *text.resolve().relative_to(folder).parts))
         shown = shown.replace(str(folder), str(address))
     return shown
 
@@ -92,7 +94,7 @@ def _side_files(folder: Path) -> dict[str, str]:
 
 
 def _write_back(mirror: Mirror, before: dict[str, str]) -> None:
-    """Deletes last, so that a model whose alias replaces its pin is never left with neither."""
+    """In order of name, which sends the pin before the promotions, as `promote` writes them."""
     store, after = mirror.store, _side_files(mirror.folder)
     stamps = {file[-1]: content.stamp for file, (_, content) in mirror.side_files.items()}
     for name in sorted(name for name in after if after[name] != before.get(name)):

@@ -75,11 +75,11 @@ class Mirror:
         others = [(*name, file) for file in model.side_files if not _CARD.fullmatch(file)]
         changed = self._read_changed(model, others)
         known = self.side_files | changed
-        named, skipped = _pointed_at(
+        named, promotions = _pointed_at(
             *(known[*name, f][1].data if f in model.side_files else b"" for f in _POINTERS)
         )
         wanted = replace(wanted, named={*wanted.named, *named})
-        held, fetched = self._fetch(model, wanted, skipped, outcome, drafts)
+        held, fetched = self._fetch(model, wanted, promotions, outcome, drafts)
 
         # Every download is done, so these steps are quick. In this order, a version never appears
         # before the pin that holds it back, and never outlasts it.
@@ -105,7 +105,7 @@ class Mirror:
         self,
         model: StoredModel,
         wanted: Wanted,
-        skipped: set[int],
+        promotions: Promotions,
         outcome: Outcome,
         drafts: ExitStack,
     ) -> tuple[set[Parts], dict[Parts, Download]]:
@@ -115,7 +115,7 @@ class Mirror:
         newest, below, added = wanted.newest, 0, 0
         for version, files in model.versions.items():  # newest first
             number = number_of(version)
-            is_needed = number in wanted.named or (below > 0 and number not in skipped)
+            is_needed = number in wanted.named or (below > 0 and not promotions.was_skipped(number))
             if not is_needed and newest <= 0:
                 continue
             if not self._is_current(version, files):
@@ -188,12 +188,12 @@ class Mirror:
                     path.rename(removed)
 
 
-def _pointed_at(pin: bytes, promotions: bytes) -> tuple[set[int], set[int]]:
-    """The versions that these files name, and those that nothing may fall back to."""
+def _pointed_at(pin: bytes, promotions: bytes) -> tuple[set[int], Promotions]:
+    """The versions that these files name, and the second file as it was read."""
     named = {version_number(pin.decode("utf-8-sig", "replace").strip())}
     try:
         found = Promotions.model_validate_json(promotions.decode("utf-8-sig", "replace"))
     except ValidationError:  # there is none, or whoever reads the copy will say what is wrong
         found = Promotions()
     named |= {*found.aliases.values(), found.candidate.version if found.candidate else 0}
-    return named - {0}, set(found.skipped)
+    return named - {0}, found
