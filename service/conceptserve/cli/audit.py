@@ -8,7 +8,6 @@ import typer
 from conceptserve.cli.evaluate import SplitName
 from conceptserve.cli.table_options import Columns, DecimalMark, Sheet, Text, hints_from
 from conceptserve.cli.training import AsJson, BundlePath, Data, needing_the_train_extra
-from conceptserve.errors import ConceptServeError
 
 
 def audit(
@@ -73,9 +72,10 @@ def audit(
     """
     with needing_the_train_extra():
         from conceptserve_training.audit import auditing
-        from conceptserve_training.audit.requirements import parse
+        from conceptserve_training.audit.report import Report
+        from conceptserve_training.audit.requirements import enforce, parse
         from conceptserve_training.audit.summary import summary_lines
-    wanted = [parse(one) for one in require or ()]
+    wanted = [parse(one, Report, "'accuracy>=0.9' or 'problems<=0'") for one in require or ()]
     hints = hints_from(columns, decimal, sheet, text)
     card = auditing.audit(
         bundle, data, split, out, effort, wanted, hints, protected or (), masks, thorough, rewrites
@@ -86,5 +86,4 @@ def audit(
     else:
         typer.echo("\n".join(["", *summary_lines(report)]))
         typer.echo(f"Wrote {card.html} and {card.json.name}.")
-    if failed := [outcome.message for outcome in report.requirements if not outcome.met]:
-        raise ConceptServeError(f"--require: {'; '.join(failed)}")
+    enforce(report.requirements)

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import stats
 
+from conceptserve_training.evaluation.rates import wilson
+
 _RISK = 0.05
 _MIN_EXAMPLES = 10  # of a group, for it to be compared with others
 
@@ -44,10 +46,8 @@ def clustered_estimate(values: np.ndarray, clusters: np.ndarray) -> Estimate:
     variance = float(sums @ sums) * count / (count - 1) / len(values) ** 2
     if values.dtype == bool:  # Wilson's, for as many independent values as vary this much
         size = min(mean * (1 - mean) / variance, len(values)) if variance else count
-        square = float(stats.t.isf(_RISK / 2, count - 1)) ** 2 / size
-        middle = (mean + square / 2) / (1 + square)
-        margin = math.sqrt(square * mean * (1 - mean) + square**2 / 4) / (1 + square)
-        return Estimate(len(values), mean, max(middle - margin, 0), min(middle + margin, 1))
+        quantile = float(stats.t.isf(_RISK / 2, count - 1))
+        return Estimate(len(values), mean, *wilson(mean, size, quantile))
     margin = float(stats.t.isf(_RISK / 2, count - 1)) * math.sqrt(variance)
     return Estimate(len(values), mean, mean - margin, mean + margin)
 

@@ -7,10 +7,12 @@ from conceptserve.bundle.manifest import TaskName
 from conceptserve_training.audit.comparison import Comparison
 from conceptserve_training.audit.deletion import DeletionFigures
 from conceptserve_training.audit.gallery import Gallery
+from conceptserve_training.audit.held_out import HeldOutFigures
 from conceptserve_training.audit.masks import MaskFigures
 from conceptserve_training.audit.named import NamedFigures
 from conceptserve_training.audit.patches import PatchFigures
 from conceptserve_training.audit.protected import ProtectedFigures
+from conceptserve_training.audit.requirements import Outcome
 from conceptserve_training.audit.rewrites import RewriteFigures
 from conceptserve_training.audit.rule_list import RuleFigures
 from conceptserve_training.audit.shortcuts import Shortcut
@@ -25,13 +27,6 @@ FORMAT_VERSION = 1
 class Finding:
     level: Literal["problem", "caution"]
     check: str
-    message: str
-
-
-@dataclass(frozen=True)
-class Outcome:
-    requirement: str
-    met: bool
     message: str
 
 
@@ -54,6 +49,7 @@ class Report:
     examples: int
     scope: str  # `split` and `examples`, in words
     thorough: bool = False
+    held_out: HeldOutFigures | None = None  # unlike the scores below, never of training examples
 
     verdict: Literal["passed", "caution", "untrustworthy"] = "passed"
     headline: str = ""

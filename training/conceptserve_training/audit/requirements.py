@@ -1,13 +1,15 @@
-"""Thresholds on a report's figures, which let an audit act as a gate in CI."""
+"""Thresholds on a report's figures, which let an audit or a comparison act as a gate in CI."""
 
 import dataclasses
 import operator
 import re
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from conceptserve.errors import InvalidInputError, listed, quoted
-from conceptserve_training.audit.report import Outcome, Report
+from conceptserve.errors import ConceptServeError, InvalidInputError, listed, quoted
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
 
 _OPERATORS = {
     ">=": operator.ge,
@@ -27,24 +29,31 @@ class Requirement(NamedTuple):
     threshold: float
 
 
-def parse(text: str) -> Requirement:
-    """Checks the syntax and the first key. The other keys are known only after the audit."""
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    requirement: str
+    met: bool
+    message: str
+
+
+def parse(text: str, report: type["DataclassInstance"], examples: str) -> Requirement:
+    """Checks the syntax and the first key. The other keys are known only once there is a report."""
     if not (match := _FORM.fullmatch(text.strip())):
         raise InvalidInputError(
             f"--require: got {quoted(text)}; expected a figure, a comparison and a number, in "
-            "quotes, such as 'accuracy>=0.9' or 'problems<=0'"
+            f"quotes, such as {examples}"
         )
     figure, relation, number, percent = match.groups()
-    parts = [field.name for field in dataclasses.fields(Report)]
+    parts = [field.name for field in dataclasses.fields(report)]
     if figure.partition(".")[0] not in parts:
         raise InvalidInputError(
             f"--require: got the figure {quoted(figure)}; expected a path into the JSON report, "
-            f"starting with one of {listed(parts, figure, limit=4)}"
+            f"starting with one of {listed(parts, figure, limit=4)}, such as {examples}"
         )
     return Requirement(text.strip(), figure, relation, float(number) / (100 if percent else 1))
 
 
-def check(requirements: Sequence[Requirement], report: Report) -> list[Outcome]:
+def check(requirements: Sequence[Requirement], report: "DataclassInstance") -> list[Outcome]:
     """A figure that wasn't measured fails, so that a gate never passes by accident."""
     figures, outcomes = dict(_figures("", dataclasses.asdict(report))), []
     for text, figure, relation, threshold in requirements:
@@ -56,6 +65,11 @@ def check(requirements: Sequence[Requirement], report: Report) -> list[Outcome]:
             message = f"{figure} is {figures[figure]:.4g}, {'which is' if met else 'not'}"
             outcomes.append(Outcome(text, met, f"{message} {relation} {threshold:g}"))
     return outcomes
+
+
+def enforce(outcomes: Sequence[Outcome]) -> None:
+    if failed := [outcome.message for outcome in outcomes if not outcome.met]:
+        raise ConceptServeError(f"--require: {'; '.join(failed)}")
 
 
 def _figures(path: str, value: object) -> Iterator[tuple[str, float]]:
