@@ -22,6 +22,7 @@ from conceptserve_training.audit.comparison import compare
 from conceptserve_training.audit.deletion import measure_deletion
 from conceptserve_training.audit.gallery import build_gallery
 from conceptserve_training.audit.groups import Groups, find_columns, group_by
+from conceptserve_training.audit.held_out import held_out_figures
 from conceptserve_training.audit.left_out import reasons_left_out
 from conceptserve_training.audit.mask_findings import location_checked
 from conceptserve_training.audit.masks import Masks, match_masks, measure_masks
@@ -106,6 +107,7 @@ def _measure(
         unfamiliar = float((subject.outputs[NOVELTY] > manifest.novelty_threshold).mean())
     with progress.bar("audit: groups", quiet_under=2):
         protected = {one.column: measure_protected(subject, one) for one in groups}
+    predictions = _predictions(subject)
     return Report(
         model=bundle.name,
         version=bundle.version,
@@ -116,7 +118,8 @@ def _measure(
         scope=_scope(split, len(subject.labels), available),
         thorough=subject.thorough,
         unfamiliar_share=unfamiliar,
-        **_predictions(subject),
+        held_out=held_out_figures(subject, split, predictions),
+        **predictions,
         **_at_export(subject),
         terms_needed=terms_needed(subject),
         comparison=compare(subject, every_method),

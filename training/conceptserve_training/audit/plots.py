@@ -56,7 +56,8 @@ def _svg(draw: Callable[[Axes], object], size: tuple[float, float]) -> bytes:
     with matplotlib.rc_context(_STYLE):
         figure, file = Figure(size, layout="constrained"), io.BytesIO()
         draw(figure.subplots())
-        figure.savefig(file, format="svg", dpi=150, metadata={"Date": None, "Creator": None})
+        metadata = {"Date": None, "Creator": None}
+        figure.savefig(file, format="svg", dpi=150, transparent=True, metadata=metadata)
     return file.getvalue()
 
 

@@ -26,6 +26,8 @@ def main_scores(report: Report) -> dict[str, float]:
 def summary_lines(report: Report) -> Iterator[str]:
     scores = ", ".join(score_text(*pair) for pair in main_scores(report).items())
     yield f"{report.model} version {report.version}, on {report.scope}: {scores}."
+    if report.held_out and report.held_out.measured == "export":
+        yield f"{report.held_out.sentence} {report.held_out.detail}"
     if report.positive:
         yield from (f"  {line}" for line in table_lines({"confusion": report.confusion}))
     for column, figures in report.protected.items():

@@ -19,6 +19,7 @@ from conceptserve_training.audit.subject import Subject
 from conceptserve_training.exporting.exemplars import read_exemplar_files
 
 _SIDE = 112
+_MAX_SHARP_CONCEPTS = 100  # with more, pictures of twice the side would make the card too large
 _CELLS_SHOWN = 4
 _OUTLINE = "#00b7ff"
 
@@ -33,6 +34,9 @@ class Thumbnails:
     def __init__(self, subject: Subject) -> None:
         self._subject, self.shows_data = subject, subject.shows_data
         self._files = read_exemplar_files(subject.bundle)
+        # A reader can enlarge a picture, so photos are stored at twice the size that is shown.
+        is_sharp = subject.kind.is_large and len(subject.manifest.concepts) <= _MAX_SHARP_CONCEPTS
+        self._side = 2 * _SIDE if is_sharp else _SIDE
         self._photo = lru_cache(64)(self._open)
 
     def exemplars(self, entry: Entry) -> Iterator[Thumbnail]:
@@ -44,7 +48,7 @@ class Thumbnails:
             if exemplar.image is None:
                 yield Thumbnail(f"{self._cells(concept, exemplar)} ({caption})")
                 continue
-            photo = _photo(*open_upright(self._files[exemplar.image], _SIDE))
+            photo = _photo(*open_upright(self._files[exemplar.image], self._side), self._side)
             box = _box(exemplar.box) if exemplar.box else None
             if box and rank == 0:  # the patch that the prototype is a copy of
                 yield _thumbnail("the prototype", photo.around(box))
@@ -88,7 +92,7 @@ class Thumbnails:
 
     def _open(self, example: int) -> Photo | None:
         picture = self._subject.kind.picture(self._subject.data.examples[example], 2 * _SIDE)
-        return _photo(*picture) if picture else None
+        return _photo(*picture, self._side) if picture else None
 
     def _cells(self, concept: ConceptSpec, exemplar: ExemplarSpec) -> str:
         cells = list((exemplar.row or {}).items())
@@ -96,10 +100,10 @@ class Thumbnails:
         return ", ".join(f"{name} {'unknown' if v is None else as_text(v)}" for name, v in shown)
 
 
-def _photo(image: Image.Image, size: tuple[int, int]) -> Photo:
+def _photo(image: Image.Image, size: tuple[int, int], side: int) -> Photo:
     image = image.convert("RGB")
     image.thumbnail((4 * _SIDE, 4 * _SIDE))
-    return Photo(image, size, _SIDE)
+    return Photo(image, size, side)
 
 
 def _outlined(view: Image.Image, region: np.ndarray) -> Image.Image:
