@@ -7,14 +7,18 @@ import math
 import shutil
 import threading
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
 from conceptserve import AsyncClient, Client, InvalidInputError, NotFoundError
+from conceptserve.bundle.reading import open_bundle
 from conceptserve.decisions import ledger
 from conceptserve.decisions.ledger import Ledger
 from conceptserve.decisions.outcomes import Answerer
-from servers import fetch, metric, serve_command
+from conceptserve.inputs.registry import stored_examples
+from conceptserve.tables.table import Table
+from servers import eventually, fetch, metric, serve_command
 from test_reloads import add_version, command, wait_for_version, watching
 
 
@@ -193,3 +197,26 @@ def test_outcomes_are_joined_with_their_inputs(directory, log, penguin_rows, gar
         "image,label",
         "uploads/one.png,Bag",
     ]
+
+
+@pytest.mark.parametrize("name", ["labels", "aspects", "decision", "words"])
+def test_each_kind_of_answer_is_shadowed_judged_and_tabled(name, log, tmp_path):
+    model = shutil.copytree(Path(__file__).parent / "formats/2/models" / name, tmp_path / name)
+    shutil.copytree(model / "1", model / "2")
+    command("promote", model, 1), command("promote", model, 2, "--shadow")
+    with watching(model, decision_log=log) as (server, client):
+        info = client.get_model(name)
+        inputs = [one.value for one in stored_examples(open_bundle(model))]
+        for reply in (client.predict(name, one) for one in inputs):
+            field = "labels" if info.task == "multilabel" else "label"
+            outcome = {field: getattr(reply, field)}
+            assert client.feedback(name, reply.request_id, **outcome).correct
+        eventually(lambda: metric(server, "comparisons_total") == len(inputs))
+        assert metric(server, "comparisons_total", outcome="agreed")
+        assert not metric(server, "comparisons_total", outcome="disagreed")
+    rows = [{info.text.column or "text": one} for one in inputs] if info.text else inputs
+    (sent := tmp_path / "sent.json").write_text(json.dumps(rows))
+    command("outcomes", model, log, "--inputs", sent, "--out", out := tmp_path / "new.jsonl")
+    written = [row for _, row in Table(out).good_rows()]
+    assert len(written) == len(rows)
+    assert written[0].keys() > rows[0].keys()

@@ -292,6 +292,6 @@ def test_the_openapi_document_is_valid_and_its_routes_answer(server):
     for path, verbs in document["paths"].items():
         body = {} if "post" in verbs else None
         reply = fetch(server, path.format(name="table", id=0), body)
-        assert reply.status == (400 if path.endswith(":predict") else 200)
+        assert reply.status == (400 if path.endswith((":predict", ":feedback")) else 200)
     fields = document["components"]["schemas"]["Term"]["properties"]
     assert list(fields) == [field.json_name for field in pb.Term.DESCRIPTOR.fields]

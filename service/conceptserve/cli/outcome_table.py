@@ -33,10 +33,14 @@ class OutcomeTable:
         self._path, self._kept = path, kept
         self._columns = [one.name for one in spec.columns] if isinstance(spec, TableSpec) else []
         self._text = (spec.column or "text") if isinstance(spec, TextSpec) else ""
-        self.label = manifest.label_column or "label"  # as --label takes it
+        self._label = manifest.label_column or "label"  # as --label takes it
         self._label_columns: list[str] = []  # of 0 and 1, if each label had its own in training
-        if manifest.target.task == "multilabel" and re.search(r"[,*?]", self.label):
+        if manifest.target.task == "multilabel" and re.search(r"[,*?]", self._label):
             self._label_columns = list(dict.fromkeys(c for one in manifests for c in one.classes))
+
+    def flags(self) -> list[str]:
+        """What `train` needs to be told about the table."""
+        return ["--label", self._label, *(["--text", self._text] if self._text else [])]
 
     def row(self, item: Item, outcome: Answer) -> Row:
         cells = item.row or (item.value if isinstance(item.value, Mapping) else {})
@@ -53,10 +57,10 @@ class OutcomeTable:
             cell = by_name.get(canonical(name))
             row[name] = "" if cell is None else as_text(cell)
         if not isinstance(outcome, list):
-            return row | {self.label: as_text(outcome)}
+            return row | {self._label: as_text(outcome)}
         if self._label_columns:
             return row | {name: str(int(name in outcome)) for name in self._label_columns}
-        return row | {self.label: ";".join(outcome)}
+        return row | {self._label: ";".join(outcome)}
 
     def write(self, rows: Sequence[Row]) -> None:
         """The file appears only when it is complete."""

@@ -45,14 +45,16 @@ def outcomes(
       conceptserve outcomes exported/loans decisions.jsonl --inputs applicants.csv --out new.csv
     """
     from conceptserve.cli.outcome_table import OutcomeTable
+    from conceptserve.stores.copies import as_given, local_copy
 
     for path in inputs:
         if not path.exists():
             raise InvalidInputError(f"--inputs: there is no {path}")
     if os.path.realpath(out) in map(os.path.realpath, (*inputs, *logs)):
         raise InvalidInputError(f"--out: {out} is an input; expected a new file's name")
-    bundles = _bundles(model)
-    known = _outcomes_of(model, bundles, logs)
+    with local_copy(model) as folder:
+        bundles, given = _bundles(folder), as_given(folder)
+        known = _outcomes_of(folder, bundles, logs)
     # A row's hash depends on the version's columns. For a deleted version, any other may fit.
     if (answered := {one.model_sha256 for one in known}) <= {one.sha256 for one in bundles}:
         bundles = [bundle for bundle in bundles if bundle.sha256 in answered]
@@ -67,8 +69,8 @@ def outcomes(
     if len(rows) < len(known):
         why = f" {len(unread):,} couldn't be read; the first is {unread[0]}" if unread else ""
         typer.echo(f"The inputs of the others are not in --inputs.{why}")
-    command = ["conceptserve", "train", bundles[0].manifest.family, str(out), "--from", str(model)]
-    typer.echo(f"To train on these alone: {shlex.join([*command, '--label', table.label])}")
+    command = ["conceptserve", "train", bundles[0].manifest.family, str(out), "--from", given]
+    typer.echo(f"To train on these alone: {shlex.join([*command, *table.flags()])}")
 
 
 def _bundles(model: Path) -> "list[Bundle]":
@@ -161,7 +163,8 @@ def _joined(
     spec = bundles[0].manifest.input
     column = spec.column if isinstance(spec, TextSpec) else None
     manifests = {bundle.manifest.input.model_dump_json(): bundle.manifest for bundle in bundles}
-    kinds, last_item = list(map(input_kind, manifests.values())), {}
+    kinds = list(map(input_kind, manifests.values()))
+    last_item: dict[str, Item] = {}
     for item in items:
         hashes, problem = {}, None
         for kind in kinds:

@@ -103,7 +103,7 @@ class PredictionService:
 
     def window(self, model: str) -> int:
         """How many single inputs at once keep a model busy, without making a long queue."""
-        executor = self._catalog.executors.get(self._catalog.split(model)[0])
+        executor = self._catalog.executors.get(self._catalog.plain_name(model))
         return executor.admission.window if executor else 1
 
     async def list_models(self, request: pb.ListModelsRequest, call: Call) -> pb.ListModelsResponse:

@@ -94,15 +94,12 @@ class Catalog:
             raise UnavailableError("the server is still loading its models")
         return self.models
 
-    def split(self, name: str) -> tuple[str, str | None]:
-        """The model's own name, and the alias if there is one. A folder's name may have an @."""
-        if "@" not in name or name in self.models:
-            return name, None
-        plain, _, alias = name.rpartition("@")
-        return plain, alias
+    def plain_name(self, name: str) -> str:
+        """Without any alias. A folder's own name may have an @ too."""
+        return name if name in self.models or "@" not in name else name.rpartition("@")[0]
 
     def model(self, name: str, call: Call) -> LoadedVersions:
-        name = self.split(name)[0]
+        name = self.plain_name(name)
         if model := self.models_once_ready().get(name):
             call.model = name
             return model
@@ -151,14 +148,14 @@ class Catalog:
         return self._to_compare.pop(call, None) if self._to_compare else None
 
     async def _aliased_version(self, name: str, call: Call) -> int:
-        plain, alias = self.split(name)
+        plain, _, alias = name.rpartition("@")
         if alias not in self.model(name, call).aliases:  # it may have been made a moment ago
             await self._scan()
         if alias in (aliases := self.model(name, call).aliases):
             return aliases[alias]
-        has = f"the aliases {listed(aliases, alias or '')}" if aliases else "no aliases"
+        has = f"the aliases {listed(aliases, alias)}" if aliases else "no aliases"
         fix = "`conceptserve promote --alias` adds one"
-        if version_number(alias or ""):
+        if version_number(alias):
             fix = "Send a version's number as `version`"
         raise NotFoundError(f"model: got {quoted(name)}; {plain!r} has {has}. {fix}")
 
