@@ -7,6 +7,7 @@ from pathlib import Path
 import grpc
 import numpy as np
 import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
@@ -137,6 +138,9 @@ def test_tokens_limits_and_metrics_apply_to_model_infer(directory, tmp_path, mon
             for name in reflection.get_services():
                 assert reflection.FindFileContainingSymbol(name).service
             assert SERVICE.full_name in reflection.get_services()
+            asked = health_pb2.HealthCheckRequest(service=SERVICE.full_name)
+            health = health_pb2_grpc.HealthStub(channel).Check(asked)
+            assert health.status == health.SERVING
 
 
 @pytest.mark.skipif(not THEIR_PYTHON.exists(), reason="`make test` installs the real clients")

@@ -74,7 +74,7 @@ def test_only_brackets_and_commas_outside_strings_count(document, ascii_only):
         return "[" + ",".join(map(structure, value)) + "]" if isinstance(value, list) else ""
 
     body = json.dumps(document, ensure_ascii=ascii_only).encode()
-    assert json_counts._structure(body).decode() == structure(document)
+    assert json_counts.structure(body).decode() == structure(document)
 
 
 def in_a_cell(values):

@@ -85,9 +85,8 @@ def test_every_transport_gives_a_server_span_with_its_stages(traced, caplog, pro
     }
     logged = {one.request_id: one.trace_id for one in caplog.records if hasattr(one, "trace_id")}
     assert logged == {key: call.trace for key, call in calls.items()}
-    for key in ("json", "rest"):
-        assert (calls[key].trace, calls[key].parent) == (TRACE, PARENT)
     for call in calls.values():
+        assert (call.trace, call.parent) == (TRACE, PARENT)
         assert sorted(span.name for span in call.stages) == sorted(STAGES)
         assert call.start <= call.stages[0].start < call.stages[-1].end <= call.end
         assert all(first.end <= second.start for first, second in pairwise(call.stages))

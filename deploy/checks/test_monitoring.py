@@ -18,13 +18,15 @@ from programs import background, eventually, free_port, run
 from conceptserve import Client
 from conceptserve.bundle.reading import open_bundle
 from conceptserve.errors import ConceptServeError
-from servers import metric, serve_command
+from servers import COMMAND, metric, serve_command
 from test_deploy import DEPLOY, ROOT, adapter_rule, alert_rules, dashboard_targets
 
 CONFIGS = DEPLOY / "prometheus"
 # These appear with their first event, and a rate needs a second scrape after that.
 LATE_SERIES = [
     "conceptserve_drift",
+    "delta(conceptserve_feedback_correct[1m])",
+    "rate(conceptserve_comparisons_total[1m])",
     "rate(conceptserve_failed_batch_inputs_total[1m])",
     "rate(conceptserve_refusals_total[1m])",
     "rate(conceptserve_request_duration_seconds_count[1m])",
@@ -34,12 +36,16 @@ LATE_SERIES = [
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    """Has an idle model, a busy one, a damaged version and a queue that overflows."""
+    """Has an idle model, a busy one, a damaged version, a shadow and a queue that overflows."""
     folder = tmp_path_factory.mktemp("server")
     for name in ("fashion", "penguins"):
         shutil.copytree(ROOT / "exported" / name / "1", folder / "models" / name / "1")
     damaged = shutil.copytree(folder / "models/penguins/1", folder / "models/penguins/2")
     (damaged / "model.onnx").write_bytes(b"damaged")
+    shutil.copytree(ROOT / "tests/formats/2/models/mass", folder / "models/mass")
+    shutil.copytree(folder / "models/mass/1", folder / "models/mass/2")
+    run(COMMAND, "promote", folder / "models/mass", "1")
+    run(COMMAND, "promote", folder / "models/mass", "2", "--shadow")
     flags = ["--max-queue-requests=1", f"--decision-log={folder}/decisions", "--log-level=info"]
     with serve_command(folder / "models", *flags) as (process, addresses, _):
         threading.Thread(target=process.stderr.read, daemon=True).start()
@@ -57,6 +63,10 @@ def send_traffic(server):
 
     with Client(server.grpc) as client, ThreadPoolExecutor(4) as pool:
         list(pool.map(call, range(4)))
+        answer = client.predict("penguins", rows[0])
+        client.feedback("penguins", answer.request_id, label=answer.label)
+        (row, *_) = open_bundle(ROOT / "tests/formats/2/models/mass").replay()["features"]
+        client.feedback("mass", client.predict("mass", row).request_id, value=4000)
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -17,11 +16,12 @@ from conceptserve.bundle.manifest import TableSpec
 from conceptserve.errors import InvalidInputError, listed
 from conceptserve.inputs.raw import each_input, raw_input
 from conceptserve.inputs.rows import RowEncoder
+from conceptserve.stores.destinations import destination
 from conceptserve.tables.cells import as_text
 from conceptserve.tables.table import NO_HINTS
 from conceptserve.targets.classification import softmax
 from conceptserve_training import progress
-from conceptserve_training.api import checked_name
+from conceptserve_training.api import Written, checked_name
 from conceptserve_training.data.dataset import Example
 from conceptserve_training.data.sources import read_source
 from conceptserve_training.exporting.exporter import export_bundle
@@ -48,16 +48,17 @@ class _ConceptEstimator(BaseEstimator):  # type: ignore[misc]
 
     def export(
         self, out: str | os.PathLike[str] = "exported", name: str = "model", exemplars: bool = True
-    ) -> Path:
+    ) -> Written:
         """Writes the model's next version under `out`/`name`, and returns the bundle's path."""
         check_is_fitted(self)
-        folder, model, run = Path(out, checked_name(name)), self._model, self._run
-        require_writable(folder.parent, "out")
-        with progress.silenced(not self.verbose):
+        model, run, name = self._model, self._run, checked_name(name)
+        with destination(out, name) as target, progress.silenced(not self.verbose):
+            require_writable(target.out, "out")
             source = read_source(self._rows, run.label_column, recipe=model.recipe)
             dataset = trained_on(run, model.recipe, source)
             assert dataset is not None
-            return export_bundle(model, Feed(model, dataset, model.recipe), folder, run, exemplars)
+            feed = Feed(model, dataset, model.recipe)
+            return target.deliver(export_bundle(model, feed, target.out / name, run, exemplars))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

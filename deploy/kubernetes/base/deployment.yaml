@@ -65,7 +65,9 @@ spec:
             - { name: models, mountPath: /models, readOnly: true }
             - { name: tls, mountPath: /secrets/tls, readOnly: true }
             - { name: tokens, mountPath: /secrets/tokens, readOnly: true }
+            - { name: scratch, mountPath: /tmp } # for the copy of an object store
       volumes:
+        - { name: scratch, emptyDir: {} }
         - name: models
           persistentVolumeClaim: { claimName: conceptserve-models, readOnly: true }
         # docs/deployment.md shows how to create these two. 288 is mode 0440.

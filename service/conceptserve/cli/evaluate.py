@@ -7,9 +7,10 @@ from typing import Annotated, Literal
 import typer
 
 from conceptserve.cli.table_options import Columns, DecimalMark, Sheet, Text, hints_from
-from conceptserve.cli.training import AsJson, BundlePath, Data, Device
+from conceptserve.cli.training import AsJson, BundlePlace, Data, Device
 from conceptserve.display.score_text import score_lines, table_lines
 from conceptserve.errors import InvalidInputError
+from conceptserve.stores.copies import local_copy
 
 SplitName = Annotated[
     Literal["train", "val", "test", "all"] | None,
@@ -18,7 +19,7 @@ SplitName = Annotated[
 
 
 def evaluate(
-    bundle: BundlePath,
+    bundle: BundlePlace,
     data: Data,
     split: SplitName = None,
     ways: Annotated[
@@ -46,12 +47,15 @@ def evaluate(
     from conceptserve_training.evaluation import evaluating
 
     hints = hints_from(columns, decimal, sheet, text)
-    if ways:
-        result = evaluating.evaluate_few_shot(bundle, data, split, device, ways, shots or 1, hints)
-    elif shots:
+    if shots and not ways:
         raise InvalidInputError("--shots: expected --ways with it")
-    else:
-        result = evaluating.evaluate(bundle, data, split, device, hints)
+    with local_copy(bundle) as path:
+        if ways:
+            result = evaluating.evaluate_few_shot(
+                path, data, split, device, ways, shots or 1, hints
+            )
+        else:
+            result = evaluating.evaluate(path, data, split, device, hints)
     scores = result.scores
     if as_json:
         header: dict[str, object]

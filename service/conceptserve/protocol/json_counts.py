@@ -10,7 +10,7 @@ _OTHER_BYTES = bytes(set(range(256)) - set(b'"{}[],'))
 
 def check_counts(body: bytes) -> None:
     """Raises if it has too many objects and arrays, or one that is too long."""
-    marks = _structure(body)
+    marks = structure(body)
     if (count := marks.count(b"{") + marks.count(b"[")) > limits.MAX_JSON_CONTAINERS:
         raise InvalidInputError(
             f"the body: got {count} objects and arrays; expected at most "
@@ -22,7 +22,7 @@ def check_counts(body: bytes) -> None:
         raise limits.too_many("a row's cells or an array's values", f"over {limit}", limit)
 
 
-def _structure(body: bytes) -> bytes:
+def structure(body: bytes) -> bytes:
     """The brackets and commas that are outside strings."""
     if b"\\" in body:
         body = body.replace(b"\\\\", b"").replace(b'\\"', b"")

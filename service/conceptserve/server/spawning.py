@@ -20,7 +20,9 @@ FREE_PORTS = ("--http-port=0", "--grpc-port=0", "--metrics-port=0")
 def spawn_server(directory: Path, *flags: str) -> Iterator[Addresses]:
     command = [sys.executable, "-P", "-m", "conceptserve", "serve", str(directory), *flags]
     # These variables configure the user's real server, whose decision log must not get these calls.
-    environment = {k: v for k, v in os.environ.items() if not k.startswith("CONCEPTSERVE_")}
+    environment = {
+        k: v for k, v in os.environ.items() if not k.startswith(("CONCEPTSERVE_", "OTEL_"))
+    }
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "log")
         with log.open("w") as stderr:

@@ -29,6 +29,7 @@ from conceptserve.bundle.reading import open_bundle
 from conceptserve.bundle.writing import draft_bundle
 from conceptserve.errors import BundleError
 from conceptserve.runtime.lengths import runner_for
+from conceptserve.stores.copies import as_given
 from conceptserve_training import progress
 from conceptserve_training.data.dataset import Dataset, Split
 from conceptserve_training.evaluation.curves import write_curves
@@ -173,7 +174,7 @@ def _warn_of_lost_revisions(folder: Path) -> None:
             progress.say(
                 f"The new version lacks what was done to version {latest.version} after "
                 f"training: {'; '.join(changes)}. To keep names and disabled concepts, "
-                f"use --from {latest.path}."
+                f"use --from {as_given(latest.path)}."
             )
 
 

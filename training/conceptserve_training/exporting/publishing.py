@@ -21,7 +21,7 @@ def publish(draft: Draft, manifest: Manifest) -> Path:
     Predictor(open_bundle(draft.path), "cpu", max_batch=1)
     with suppress(BundleError):  # a damaged pin file is no reason to lose the new version
         if pin := read_pin(folder := draft.path.parent):
-            command = f"conceptserve rollback {as_given(folder)} --release"
+            command = f"conceptserve promote {as_given(folder)} VERSION"
             progress.say(f"Version {pin} stays the default until `{command}`.")
     return draft.publish()
 

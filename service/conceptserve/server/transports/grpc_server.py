@@ -115,7 +115,7 @@ class GrpcTransport:
 
     async def set_ready(self, ready: bool) -> None:
         statuses = health_pb2.HealthCheckResponse
-        for service in ("", SERVICE_NAME):
+        for service in ("", SERVICE_NAME, oip.SERVICE.full_name):
             await self._health.set(service, statuses.SERVING if ready else statuses.NOT_SERVING)
 
     async def stop(self) -> None:

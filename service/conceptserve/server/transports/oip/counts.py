@@ -5,7 +5,7 @@ from typing import Any
 
 from conceptserve.errors import InvalidInputError, quoted
 from conceptserve.predictor import Predictor
-from conceptserve.protocol.json_counts import _structure
+from conceptserve.protocol.json_counts import structure
 from conceptserve.protocol.limits import (
     MAX_BATCH_INPUTS,
     MAX_JSON_CONTAINERS,
@@ -35,7 +35,7 @@ def check_counts(request: Any, predictor: Predictor) -> None:
 
 def check_json_counts(text: bytes) -> None:
     """A tensor's array may be longer than any in the native calls, so the total is limited."""
-    marks = _structure(text)
+    marks = structure(text)
     if (count := marks.count(b"{") + marks.count(b"[")) > MAX_JSON_CONTAINERS:
         raise InvalidInputError(
             f"the body: got {count} objects and arrays; expected at most {MAX_JSON_CONTAINERS}. "
