@@ -77,7 +77,10 @@ def compare_concepts(old: Version, new: Version, pairing: Pairing) -> Concepts:
         for j, i in (pairing.namesakes | pairing.same).items()
         if not new.in_use[j]
     }
-    read = [set(map(v.columns_of, np.flatnonzero(v.in_use))) - {frozenset()} for v in (old, new)]
+    read = [
+        {one.columns_of(int(index)) for index in np.flatnonzero(one.in_use)} - {frozenset()}
+        for one in (old, new)
+    ]
     lost_notes = dict.fromkeys(read[1], "NEW reads its column through another concept")
     gained_notes = dict.fromkeys(read[0], "OLD read its column through another concept")
     found["lost"] = [
