@@ -12,6 +12,7 @@ from contextlib import ExitStack, redirect_stdout
 from io import StringIO
 from pathlib import Path
 
+import pandas
 import pytest
 import typer
 from PIL import Image
@@ -124,7 +125,7 @@ def test_the_quick_start_runs():
     assert Path("exported/species/card-1.html").exists()
 
 
-def test_the_guide_to_tables_runs():
+def test_the_guides_to_tables_and_releasing_run():
     """On made-up rows with the same columns."""
     loans.applications(600).to_csv("credit.csv", index=False)
     *_, reply, _ = follow("tables.md")
@@ -136,6 +137,13 @@ def test_the_guide_to_tables_runs():
     assert not {"Records", "Age", "Home"}.intersection(advice)
     assert len(Path("decisions.csv").read_text().splitlines()) == 601
     follow("api.md", "Notebooks")
+
+    loans.applications(1500, seed=1).to_csv("all-loans.csv", index=False)
+    loans.applications(1000, seed=2).to_csv("recent.csv", index=False)
+    follow("releasing.md")
+    assert Path("flips.csv").exists()
+    assert pandas.read_csv("new.csv").Status.tolist() == ["bad"]
+    assert Path("exported/credit/pinned-version").read_text().strip() == "1"
 
 
 def test_the_guide_to_pictures_runs(digit_folders):
@@ -171,7 +179,7 @@ def test_the_guide_to_text_runs(reviews):
     assert re.search(r": happy \d", reply)
     assert re.search("delicious|friendly", passages)
     assert Path("exported/reviews/card-1.html").exists()
-    assert "food=" in corrected
+    assert "uncorrected: happy" in corrected
 
 
 def test_the_guide_to_serving_runs(directory, garment):
