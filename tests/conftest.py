@@ -192,7 +192,7 @@ def bundle_copy(models, tmp_path):
 def directory(tmp_path):
     """The demo models, where a test may change them. Needs no training."""
     for model in ("penguins", "fashion"):
-        shutil.copytree(demo_directory() / model, tmp_path / "models" / model)
+        shutil.copytree(demo_directory() / model / "1", tmp_path / "models" / model / "1")
     return tmp_path / "models"
 
 

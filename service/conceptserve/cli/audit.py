@@ -7,11 +7,12 @@ import typer
 
 from conceptserve.cli.evaluate import SplitName
 from conceptserve.cli.table_options import Columns, DecimalMark, Sheet, Text, hints_from
-from conceptserve.cli.training import AsJson, BundlePath, Data, needing_the_train_extra
+from conceptserve.cli.training import AsJson, BundlePlace, Data, needing_the_train_extra
+from conceptserve.stores.copies import as_given, local_copy
 
 
 def audit(
-    bundle: BundlePath,
+    bundle: BundlePlace,
     data: Data,
     split: SplitName = None,
     require: Annotated[
@@ -77,13 +78,25 @@ def audit(
         from conceptserve_training.audit.summary import summary_lines
     wanted = [parse(one, Report, "'accuracy>=0.9' or 'problems<=0'") for one in require or ()]
     hints = hints_from(columns, decimal, sheet, text)
-    card = auditing.audit(
-        bundle, data, split, out, effort, wanted, hints, protected or (), masks, thorough, rewrites
-    )
+    with local_copy(bundle, write_back=out is None) as path:
+        card = auditing.audit(
+            path,
+            data,
+            split,
+            out,
+            effort,
+            wanted,
+            hints,
+            protected or (),
+            masks,
+            thorough,
+            rewrites,
+        )
+        html, as_text = as_given(card.html), card.json.read_text("utf-8")
     report = card.report
     if as_json:
-        typer.echo(card.json.read_text("utf-8"), nl=False)
+        typer.echo(as_text, nl=False)
     else:
         typer.echo("\n".join(["", *summary_lines(report)]))
-        typer.echo(f"Wrote {card.html} and {card.json.name}.")
+        typer.echo(f"Wrote {html} and {card.json.name}.")
     enforce(report.requirements)

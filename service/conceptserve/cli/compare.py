@@ -13,6 +13,7 @@ from conceptserve.cli.table_options import Columns, DecimalMark, Sheet, Text, hi
 from conceptserve.cli.training import AsJson, Data, Device
 from conceptserve.drafts import replacing
 from conceptserve.errors import InvalidInputError
+from conceptserve.stores.copies import local_copy
 
 if TYPE_CHECKING:
     from conceptserve_training.comparing.report import Flip
@@ -21,8 +22,8 @@ _EXAMPLES = "'metrics.accuracy.difference.low>=-0.01' or 'flips.broken<=10'"
 
 
 def compare(
-    old: Annotated[Path, typer.Argument(help="The bundle in use, such as exported/NAME/1.")],
-    new: Annotated[Path, typer.Argument(help="The bundle that would replace it.")],
+    old: Annotated[str, typer.Argument(help="The bundle in use, such as exported/NAME/1.")],
+    new: Annotated[str, typer.Argument(help="The bundle that would replace it.")],
     data: Data,
     split: Annotated[
         Literal["train", "val", "test", "all"] | None,
@@ -79,29 +80,32 @@ def compare(
         raise InvalidInputError(f"--tolerance: got {tolerance}; expected a finite number")
     if out:
         _check_out(out, data)
-    report, every_flip = comparison.compare(
-        old,
-        new,
-        data,
-        split=split,
-        group=group,
-        tolerance=tolerance,
-        examples=examples,
-        requirements=wanted,
-        device=device,
-        hints=hints_from(columns, decimal, sheet, text),
-    )
-    if as_json:
-        for warning in report.warnings:
-            typer.echo(f"Warning: {warning}", err=True)
-        typer.echo(json.dumps(dataclasses.asdict(report), allow_nan=False))
-    else:
-        typer.echo("\n".join(summary_lines(report)))
-    if out:
-        lines = _csv_lines if out.suffix.lower() == ".csv" else _json_lines
-        with replacing(out) as draft, draft.open("wb") as file:
-            file.writelines(line.encode(errors="backslashreplace") for line in lines(every_flip()))
-        typer.echo(f"Wrote the {report.flips.total:,} flipped examples to {out}.", err=as_json)
+    with local_copy(old) as old_path, local_copy(new) as new_path:
+        report, every_flip = comparison.compare(
+            old_path,
+            new_path,
+            data,
+            split=split,
+            group=group,
+            tolerance=tolerance,
+            examples=examples,
+            requirements=wanted,
+            device=device,
+            hints=hints_from(columns, decimal, sheet, text),
+        )
+        if as_json:
+            for warning in report.warnings:
+                typer.echo(f"Warning: {warning}", err=True)
+            typer.echo(json.dumps(dataclasses.asdict(report), allow_nan=False))
+        else:
+            typer.echo("\n".join(summary_lines(report)))
+        if out:
+            lines = _csv_lines if out.suffix.lower() == ".csv" else _json_lines
+            with replacing(out) as draft, draft.open("wb") as file:
+                file.writelines(
+                    line.encode(errors="backslashreplace") for line in lines(every_flip())
+                )
+            typer.echo(f"Wrote the {report.flips.total:,} flipped examples to {out}.", err=as_json)
     enforce(report.requirements)
 
 
@@ -121,7 +125,7 @@ def _json_lines(flips: Iterable["Flip"]) -> Iterator[str]:
 
 
 def _csv_lines(flips: Iterable["Flip"]) -> Iterator[str]:
-    from conceptserve.cli.scores import _as_cells
+    from conceptserve.cli.scores import as_cells
     from conceptserve_training.comparing.flips import TERMS
     from conceptserve_training.comparing.report import Flip, MovedTerm
 
@@ -132,4 +136,4 @@ def _csv_lines(flips: Iterable["Flip"]) -> Iterator[str]:
     for flip in flips:
         cells = [getattr(flip, name) for name in own]
         cells += [getattr(term, part) for term in flip.terms for part in parts]
-        yield ",".join(_as_cells(cells + [None] * (len(names) - len(cells)))) + "\r\n"
+        yield ",".join(as_cells(cells + [None] * (len(names) - len(cells)))) + "\r\n"

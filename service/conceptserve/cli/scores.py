@@ -82,7 +82,7 @@ def writing_scores(
         if suffix == ".jsonl":
             yield lambda scores: write_lines(map(json_line, scores), "\n")
         elif suffix == ".csv":
-            write_lines([",".join(_as_cells([*table.copied, *table.own]))], "\r\n")
+            write_lines([",".join(as_cells([*table.copied, *table.own]))], "\r\n")
             yield lambda scores: write_lines(table.csv_lines(scores), "\r\n")
         else:
             parquet = stack.enter_context(closing(ParquetScores(file, table.copied, table.own)))
@@ -120,10 +120,10 @@ class _ScoreTable:
         for index, name in enumerate(self.own, len(self.copied)):
             if name in FLAGS:
                 columns[index] = [str(flag).lower() for flag in columns[index]]
-        return map(",".join, zip(*map(_as_cells, columns), strict=True))
+        return map(",".join, zip(*map(as_cells, columns), strict=True))
 
 
-def _as_cells(values: list[Any]) -> list[str]:
+def as_cells(values: list[Any]) -> list[str]:
     """A column's cells. The csv module would scan every character, at five times the cost."""
     types = set(map(type, values))
     if types == {float}:

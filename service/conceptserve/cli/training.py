@@ -23,7 +23,6 @@ Out = Annotated[str, typer.Option(metavar="PATH|URL", help="The bundle goes to O
 BundlePlace = Annotated[str, typer.Argument(help="A bundle, or a model's folder: a path or URL.")]
 Exemplars = Annotated[bool, typer.Option(help="Store training examples to illustrate concepts.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
-BundlePath = Annotated[Path, typer.Argument(help="A bundle, or a model's folder.")]
 Data = Annotated[
     Path,
     typer.Argument(
