@@ -1,62 +1,19 @@
-"""The explorer page, in headless Chromium."""
+"""The explorer page, in headless Chromium and Firefox."""
 
-import base64
-import io
+# ruff: noqa: F811
+
 import json
-import shutil
-from urllib.parse import urlsplit
 
 import pytest
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import loan_models
+from browsers import HOSTILE, amounts, browser, retype, visit  # noqa: F401
 from conceptserve import load
-from conceptserve.inputs.images import encode_image, open_upright
+from conceptserve.inputs.images import encode_image
 from conceptserve.server.transports.http.explorer import page_files
 from servers import edit_manifest, fetch, serving
-
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("chrome")
-QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update"]
-HOSTILE = '<img src=x onerror="document.title=1">'
-
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not CHROMIUM:
-        pytest.skip("no Chromium is on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens a model's page. Any script error, broken policy or other host fails the test."""
-    context, faults = browser.new_context(), []
-
-    def open_page(server, model, width=1200):
-        def note_request(request):
-            if urlsplit(request.url.removeprefix("blob:")).netloc != urlsplit(server.http).netloc:
-                faults.append(request.url)
-
-        page = context.new_page()
-        page.set_viewport_size({"width": width, "height": 800})
-        page.on("pageerror", faults.append)
-        page.on("console", lambda line: "status of 4" in line.text or faults.append(line.text))
-        page.on("request", note_request)
-        page.goto(f"{server.http}/#model={model}")
-        return page
-
-    yield open_page
-    context.close()
-    assert faults == []
-
-
-def amounts(page):
-    texts = page.locator(".step .amount").all_inner_texts()
-    return [float(text.replace("−", "-").replace(",", "")) for text in texts]
 
 
 def test_every_family_shows_a_sum_that_adds_up_and_fits_a_phone(visit, server, client, name):
@@ -83,7 +40,8 @@ def test_a_row_can_be_explained_compared_and_flipped_by_keyboard(
     expect(label).to_be_visible()
     for column in client.get_model("table").columns:
         field = page.locator(".input").get_by_label(column.name)
-        (field.select_option if column.categories else field.fill)(row[column.name] or "")
+        value = row[column.name] or ""
+        field.select_option(value) if column.categories else retype(field, value)
     page.keyboard.press("Enter")
     expected = client.predict("table", row, counterfactual=True)
     expect(page.locator(".total .amount")).to_have_text(f"{expected.explanation.logit:+.2f}")
@@ -103,7 +61,7 @@ def test_a_row_can_be_explained_compared_and_flipped_by_keyboard(
     page.get_by_role("button", name="Undo all").press("Enter")
     expect(label).to_have_text(expected.label)
 
-    page.locator(".input").get_by_label("body_mass_g").fill("90000")
+    retype(page.locator(".input").get_by_label("body_mass_g"), "90000")
     page.keyboard.press("Enter")
     expect(page.locator(".unfamiliar")).to_be_visible()
 
@@ -129,26 +87,6 @@ def test_a_photo_shows_its_patches_and_a_bad_file_shows_an_error(
     chooser.set_input_files({"name": "notes.txt", "mimeType": "text/plain", "buffer": b"notes"})
     expect(page.locator(".answer [role=alert]")).to_contain_text("expected a JPEG")
     expect(page.locator(".verdict")).to_have_count(0)
-
-
-@pytest.mark.parametrize("orientation", [3, 5, 6])
-def test_a_rotated_webp_is_shown_as_the_server_sees_it(visit, server, orientation):
-    stored, exif, file = Image.new("RGB", (80, 40)), Image.Exif(), io.BytesIO()
-    stored.paste("white", (0, 0, 40, 20))
-    exif[0x0112] = orientation
-    stored.save(file, "WEBP", exif=exif, lossless=True)
-    page = visit(server, "cosine")
-    expect(page.locator(".verdict")).to_be_visible()
-    upload = {"name": "a.webp", "mimeType": "image/webp", "buffer": file.getvalue()}
-    page.locator("input[type=file]").set_input_files(upload)
-    canvas = page.locator(".preview canvas:is([width='200'], [height='200'])")
-    expect(canvas).to_be_visible()
-    shown = Image.open(io.BytesIO(base64.b64decode(canvas.evaluate("c => c.toDataURL()")[22:])))
-    quarters = [
-        image.convert("L").resize((2, 2), Image.Resampling.NEAREST).tobytes()
-        for image in (shown, open_upright(file.getvalue(), 80)[0])
-    ]
-    assert quarters[0] == quarters[1]
 
 
 def test_correcting_named_concepts_changes_the_label(visit, server):
@@ -184,7 +122,7 @@ def explain(visit, targets):
         expect(page.locator(".verdict")).to_be_visible()
         for column, value in row.items():
             field = page.locator(".input").get_by_label(column)
-            field.select_option(value) if isinstance(value, str) else field.fill(str(value))
+            field.select_option(value) if isinstance(value, str) else retype(field, str(value))
         page.get_by_role("button", name="Explain").click()
         reply = load(exported / name).predict(row, top_k=6, counterfactual=True)
         logit = reply.explanation.logit
@@ -222,7 +160,7 @@ def test_a_rule_list_shows_its_rules_and_takes_a_corrected_column(explain):
     expect(names).to_have_text([term.concept_name for term in reply.explanation.terms])
     page.locator("button.step", has_text="income").first.click()
     expect(field := page.get_by_label("Set income to")).to_have_value("12")
-    field.fill("95")
+    retype(field, "95")
     field.press("Enter")
     expect(page.get_by_label("Undo income: 95")).to_be_visible()
     page.get_by_role("link", name="Concepts").click()

@@ -1,14 +1,16 @@
 """The explorer page marks model-labelled concepts, and no others."""
 
+# ruff: noqa: F811
+
 import json
 
 from playwright.sync_api import expect
 
+from browsers import browser, visit  # noqa: F401
 from servers import edit_manifest, serving
-from test_explorer import browser, visit  # noqa: F401
 
 
-def test_only_model_labelled_concepts_have_the_tag(visit, directory):  # noqa: F811
+def test_only_model_labelled_concepts_have_the_tag(visit, directory):
     bundle = directory / "fashion" / "1"
     concepts = json.loads((bundle / "manifest.json").read_text())["concepts"]
     edit_manifest(bundle, concepts=[one | {"model_labelled": True} for one in concepts])

@@ -1,4 +1,6 @@
-"""Text models in the explorer page, in headless Chromium."""
+"""Text models in the explorer page, in headless Chromium and Firefox."""
+
+# ruff: noqa: F811
 
 import json
 import shutil
@@ -6,10 +8,10 @@ import shutil
 import pytest
 from playwright.sync_api import expect
 
+from browsers import HOSTILE, amounts, browser, visit  # noqa: F401
 from conceptserve import load
 from conceptserve.inputs.raw import RawInput
 from servers import edit_manifest, serving
-from test_explorer import HOSTILE, amounts, browser, visit  # noqa: F401
 
 REVIEW = "The soup was stale. We sat down. Our waiter was friendly."
 AWKWARD = {
@@ -36,7 +38,7 @@ def text_server(text_models):
 
 
 @pytest.fixture
-def opened(visit, text_server):  # noqa: F811
+def opened(visit, text_server):
     def open_model(name, width=1200, server=text_server):
         page = visit(server, name, width)
         expect(page.locator(".verdict")).to_be_visible()
@@ -255,7 +257,7 @@ def test_an_exemplar_stays_text_and_only_those_on_the_page_are_fetched(
         assert sum("/concepts/" in url for url in fetched) == 24
 
 
-def test_a_model_without_exemplars_still_explains(visit, text_models, tmp_path):  # noqa: F811
+def test_a_model_without_exemplars_still_explains(visit, text_models, tmp_path):
     with serving(with_exemplars(text_models / "protopnet", tmp_path, [])) as server:
         page = visit(server, "protopnet")
         send(page, REVIEW)

@@ -20,7 +20,9 @@ from conceptserve.display.steps import (
     starred,
     subject,
     uncorrected,
+    value_of,
 )
+from conceptserve.display.wording import class_name
 from conceptserve.results import Prediction, Term
 
 _NARROWEST_BAR, _WIDEST_BAR = 8, 24
@@ -53,7 +55,9 @@ def show_prediction(
         console.print(Text(f"  uncorrected: {uncorrected(prediction, original)}"))
     if prediction.unfamiliar:
         flag = f"unlike the training data (novelty {prediction.novelty:.1f}), so don't rely on this"
-        console.print(Text(f"  unfamiliar: {flag}", "bold yellow"))
+        console.print(
+            Text(f"  unfamiliar: {flag}; 5% of ordinary inputs get it too", "bold yellow")
+        )
     for warning in prediction.warnings:
         console.print(Text(f"  warning: {warning}", "yellow"))
 
@@ -104,7 +108,7 @@ def show_prediction(
 def _advice(prediction: Prediction) -> Iterator[str]:
     yield from footnote([*prediction.explanation.terms, *prediction.reasons])
     if prediction.reasons:
-        yield f"Reasons for {prediction.label}:"
+        yield f"Reasons for {class_name(prediction.label)}:"
         yield from (f"  {line}" for line in reason_lines(prediction))
     if prediction.suggestions:
         yield "Worth checking:"
@@ -116,7 +120,8 @@ def _advice(prediction: Prediction) -> Iterator[str]:
             f"(expected change {percent(suggestion.expected_change)}{right})"
         )
     if (counterfactual := prediction.counterfactual) and counterfactual.found:
-        yield f"It would be {counterfactual.label} ({percent(counterfactual.probability)}) with:"
+        label = class_name(counterfactual.label)
+        yield f"It would be {label} ({percent(counterfactual.probability)}) with:"
         for change in counterfactual.changes:
             yield f"  {change.intervention.concept}: from {change.before} to {change.after}"
     elif counterfactual:
@@ -124,13 +129,11 @@ def _advice(prediction: Prediction) -> Iterator[str]:
 
 
 def _detail(term: Term) -> str:
-    if term.overridden:
-        return f"{term.value} (set)"
     if box := term.box:
         return f"{term.value} at {box.x + box.width / 2:.0f},{box.y + box.height / 2:.0f}"
     if term.nearest_exemplar is not None:
         return f"{term.value}, nearest to exemplar {term.nearest_exemplar}"
-    return term.value
+    return value_of(term)
 
 
 def _bar(cells: int, axis: int, blocks: bool) -> Text:

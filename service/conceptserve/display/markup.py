@@ -25,6 +25,7 @@ from conceptserve.display.steps import (
     uncorrected,
     waterfall,
 )
+from conceptserve.display.wording import class_name
 from conceptserve.errors import ConceptServeError, InvalidInputError
 from conceptserve.inputs.images import encode_image
 from conceptserve.results import Concept, Exemplar, Explanation, ModelInfo, Prediction, Shape, Term
@@ -77,7 +78,7 @@ def prediction_html(prediction: Prediction, text: str | None = None) -> str:
         changes = (
             f"{c.intervention.concept} from {c.before} to {c.after}" for c in counterfactual.changes
         )
-        after.append(f"It would be {counterfactual.label} with {'; '.join(changes)}.")
+        after.append(f"It would be {class_name(counterfactual.label)} with {'; '.join(changes)}.")
     elif counterfactual:
         after.append(NO_COUNTERFACTUAL)
     table = explanation_html(prediction.explanation, bool(prediction.positive), text)

@@ -7,6 +7,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from conceptserve.display.photos import MARK, Photo, spotlit
 from conceptserve.display.steps import footnote, headline, starred
+from conceptserve.display.wording import worded
 from conceptserve.results import Concept, Prediction, Term
 
 _TILE, _GAP, _CAPTION, _HEADER = 220, 12, 30, 76
@@ -45,7 +46,8 @@ def draw_picture(
     photo, tiles = Photo.open(image, _TILE), _patch_tiles if patches else _exemplar_tiles
     for row, term in enumerate(terms):
         top = _HEADER + row * (step + _CAPTION)
-        reading = term.value if patches else f"{term.value}.   Activation {term.activation:.2f}"
+        parts = [worded(term).value, "" if patches else f"Activation {term.activation:.2f}"]
+        reading = ".   ".join(filter(None, parts))
         caption = (
             f"{starred(term)}:  {reading}  x  relevance {term.relevance:.2f}"
             f"  =  {term.contribution:+.2f}"

@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
+from conceptserve.display.wording import class_name, is_numeral, worded
 from conceptserve.results import ClassScore, Concept, Explanation, Prediction, Term
 
 Kind = Literal["bias", "term", "remainder", "total"]
 
-UNFAMILIAR = "Unlike the training data, so the label and its explanation are unreliable."
+UNFAMILIAR = "Unlike most training data, so don't rely on it. 5% of ordinary inputs get this too."
 NO_COUNTERFACTUAL = "Found no small set of changes that flips the label."
 MODEL_LABELLED = "* Model-labelled, so the name may be wrong."
 # Blue and orange stay distinct under every common kind of colour blindness.
@@ -32,8 +33,7 @@ def waterfall(explanation: Explanation, is_log_odds: bool = False) -> list[Step]
     steps, total = [Step("bias", "bias", "", 0, explanation.bias)], explanation.bias
     for rank, term in enumerate(explanation.terms):
         word = ("and " if rank else "if ") if is_path(explanation) else ""
-        value = f"{term.value} (set)" if term.overridden else term.value
-        steps.append(Step("term", word + starred(term), value, total, term.contribution))
+        steps.append(Step("term", word + starred(term), value_of(term), total, term.contribution))
         total += term.contribution
     if explanation.remainder:
         steps.append(Step("remainder", "other terms", "", total, explanation.remainder))
@@ -43,7 +43,12 @@ def waterfall(explanation: Explanation, is_log_odds: bool = False) -> list[Step]
 
 def starred(one: Term | Concept) -> str:
     """Its name, with a star if it is model-labelled. Show the `footnote` with it."""
-    return (one.concept_name if isinstance(one, Term) else one.name) + "*" * one.model_labelled
+    return (worded(one) if isinstance(one, Term) else one).name + "*" * one.model_labelled
+
+
+def value_of(term: Term) -> str:
+    """The value that goes with its `starred` name. It is empty if the name says it all."""
+    return f"{worded(term).value} (set)".lstrip() if term.overridden else worded(term).value
 
 
 def footnote(shown: Iterable[Term | Concept]) -> list[str]:
@@ -58,13 +63,15 @@ def is_path(explanation: Explanation) -> bool:
 
 def subject(explanation: Explanation) -> str:
     if explanation.against:
-        return f"margin of {explanation.label} over {explanation.against}"
-    return f"{'predicted' if explanation.is_value else 'logit of'} {explanation.label}"
+        return f"margin of {class_name(explanation.label)} over {class_name(explanation.against)}"
+    if explanation.is_value:
+        return f"predicted {explanation.label}"
+    return f"logit of {class_name(explanation.label)}"
 
 
 def headline(score: Prediction | ClassScore) -> str:
     if isinstance(score, ClassScore):
-        return f"{score.label} {percent(score.probability)}"
+        return f"{score.label}{' at' * is_numeral(score.label)} {percent(score.probability)}"
     if score.value is not None:
         return f"{score.label} {amount(score.value)}"
     if score.threshold is not None and not score.positive:  # several labels
@@ -72,7 +79,7 @@ def headline(score: Prediction | ClassScore) -> str:
             ", ".join(headline(one) for one in score.classes if one.label in score.labels)
             or "no label"
         )
-    return f"{score.label} {percent(score.probability)}"
+    return f"{class_name(score.label)}{',' * is_numeral(score.label)} {percent(score.probability)}"
 
 
 def uncorrected(prediction: Prediction, original: ClassScore) -> str:
@@ -84,7 +91,7 @@ def alternatives(prediction: Prediction) -> str:
     if interval := prediction.interval:
         return f"{interval.coverage:.0%} interval {amount(interval.low)} to {amount(interval.high)}"
     if prediction.positive and prediction.threshold is not None:
-        rule = f"{prediction.positive} from {percent(prediction.threshold)}"
+        rule = f"{class_name(prediction.positive)} from {percent(prediction.threshold)}"
         (own,) = (one for one in prediction.classes if one.label == prediction.positive)
         return rule if prediction.label == own.label else f"{headline(own)}; {rule}"
     shown = prediction.labels if prediction.threshold is not None else (prediction.label,)
@@ -93,7 +100,8 @@ def alternatives(prediction: Prediction) -> str:
 
 def reason_lines(prediction: Prediction) -> list[str]:
     return [
-        f"{rank}. {starred(one)} ({one.value})" for rank, one in enumerate(prediction.reasons, 1)
+        f"{rank}. {starred(one)}" + (f" ({value})" if (value := worded(one).value) else "")
+        for rank, one in enumerate(prediction.reasons, 1)
     ]
 
 

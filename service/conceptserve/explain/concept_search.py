@@ -13,6 +13,9 @@ from conceptserve.targets.classification import lead, runners_up
 
 MAX_CHANGES = 10
 MIN_MARGIN = 0.01  # by which the new label must win, so that it also wins on another device
+# Of a concept's training range. Near a tie, a far smaller change would do, but nobody could see it.
+_LEAST_STEP = 0.05
+_MOST_EXTRA_DIGITS = 6
 
 
 class ConceptSearch:
@@ -34,6 +37,8 @@ class ConceptSearch:
             for end in concept.seen or ()
         ]
         self._owners = np.array([move[0] for move in moves], int)
+        ranges = (concept.seen or (0, 0) for concept in manifest.concepts)
+        self._least_steps = np.array([_LEAST_STEP * (high - low) for low, high in ranges])
         self._values = [move[1] for move in moves]
         # moves × the most terms that any move sets. Padding repeats the first term, with weight 0.
         shape = (len(moves), max((len(move[2]) for move in moves), default=1))
@@ -57,6 +62,9 @@ class ConceptSearch:
         if self._manifest.named_concepts:
             return [self._correction(move, sums) for move in best]
         fraction = _fraction_needed(sums.logits, sum(best.values(), np.zeros(1)), target)
+        moves = list(best)
+        visible = (self._least_steps[self._owners[moves]] / np.abs(steps[moves, 0])).min()
+        fraction = max(fraction, min(float(visible), 1))
         return [self._adjustment(move, sums, fraction * steps[move, 0]) for move in best]
 
     def _towards(
@@ -99,10 +107,12 @@ class ConceptSearch:
         before = float(sums.activations[self._owners[move]])
         # It may have started outside the range.
         after = float(np.clip(before + step, *concept.seen))
+        for more_digits in range(_MOST_EXTRA_DIGITS + 1):
+            old, new = reading(concept, before, more_digits), reading(concept, after, more_digits)
+            if old != new:
+                break
         return Change(
-            intervention=Intervention(concept.name, activation=after),
-            before=reading(concept, before),
-            after=reading(concept, after),
+            intervention=Intervention(concept.name, activation=after), before=old, after=new
         )
 
 

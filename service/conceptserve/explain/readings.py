@@ -23,14 +23,14 @@ _POWERS = (10.0 ** np.arange(-4, 7)).astype(np.float32)
 _SCALES = np.array([-1, *10.0 ** np.arange(9, -1, -1), -1])
 
 
-def reading(concept: ConceptSpec, activation: float) -> str:
+def reading(concept: ConceptSpec, activation: float, more_digits: int = 0) -> str:
     amount = concept.offset + concept.gain * activation
     if concept.measure == "probability":
         # A phrase's score is relative to the training examples, so it says nothing of the odds.
-        return f"{amount:z.0%} {'match' if concept.model_labelled else 'likely'}"
+        return f"{amount:z.{more_digits}%} {'match' if concept.model_labelled else 'likely'}"
     if concept.measure == "presence":
         return "yes" if amount > 0.5 else "no"
-    return f"{concept.measure} {amount:z.2f}"
+    return f"{concept.measure} {amount:z.{2 + more_digits}f}"
 
 
 class Readings:

@@ -1,122 +1,87 @@
-// The page's frame: routing by URL to a model and view, and asking for a token if one is needed.
+// Routing by URL to a model and view, and following what the server serves.
 
 import { answerPanel } from "./answer.js";
-import { listModels, openModel, send, session } from "./api.js";
+import { listModels, openModel, token } from "./api.js";
 import { conceptBrowser } from "./concepts.js";
-import { fill, h, note, options, percent, plain } from "./dom.js";
+import { $, fill, h, note } from "./dom.js";
+import { link, showFacts, showHeader } from "./header.js";
 import { inputPanel } from "./inputs.js";
+import { announce, changes, showProblem } from "./news.js";
+import { tokenForm } from "./token.js";
 
-const $ = (selector) => document.querySelector(selector);
-const link = (model, view) => `#${new URLSearchParams({ model, ...(view && { view }) })}`;
-let names; // of the models
-let current; // the open model, with the views that have been built
-let latestNavigation = 0;
+const CHECK_SECONDS = 5;
+let models; // as the server last listed them
+let current; // the open model: how it was `listed`, its `opening`, and the views that have been built
+let wasLost = false; // whether the latest check failed
 
-async function navigate() {
-  const [navigation, address] = [++latestNavigation, new URLSearchParams(location.hash.slice(1))];
+const isSame = (a, b) => a.name === b.name && a.version === b.version && a.sha256 === b.sha256;
+
+// Asks what the server has now, and shows that. It never throws.
+async function check() {
+  const sentToken = token();
   try {
-    names ??= (await listModels()).map((model) => model.name);
-    const name = names.includes(address.get("model")) ? address.get("model") : names[0];
-    const opened = current?.model.name === name ? current : { model: await openModel(name) };
-    if (navigation !== latestNavigation) return;
-    current = opened;
-    show(address.get("view") === "concepts" ? "concepts" : "try");
-    const wanted = address.get("model") ?? name;
-    if (wanted !== name) showProblem(`This server has no model “${wanted}”, so this is ${name}.`);
+    const latest = await listModels();
+    if (models) announce(changes(models, latest, current?.listed.name));
+    models = latest;
+    await navigate();
+    showProblem();
+    if (wasLost) for (const retry of $("#view").querySelectorAll(".retry")) retry.onclick();
+    wasLost = false;
   } catch (error) {
-    if (error.status === 401) askForToken();
-    else showProblem(error.message);
-    if (error.status === 503) setTimeout(navigate, 1000); // it is still loading its models
+    if (sentToken === token()) report(error);
   }
 }
 
-function show(view) {
-  const { model } = current;
-  showProblem("");
-  document.title = `${model.name} · conceptserve`;
-  $(".picker").hidden = $("nav").hidden = false;
-  if (!$("#model").length) fill($("#model"), options(names));
-  $("#model").value = model.name;
-  for (const one of ["try", "concepts"]) {
-    $(`#to-${one}`).href = link(model.name, one === "concepts" && one);
-    $(`#to-${one}`).ariaCurrent = one === view ? "page" : null;
+function report(error) {
+  wasLost = true;
+  if (error.status !== 401) return showProblem(error.message, check);
+  showProblem(token() && "The server doesn’t know that token. Enter a current one.");
+  if ($(".token")) return;
+  fill($("#view"), tokenForm(check));
+  $(".token input").focus();
+}
+
+function destination() {
+  const address = new URLSearchParams(location.hash.slice(1));
+  return { name: address.get("model"), view: address.get("view") === "concepts" ? "concepts" : "try" };
+}
+
+async function navigate() {
+  const { name, view } = destination();
+  const listed = models.find((one) => one.name === name) ?? models[0];
+  if (name !== listed.name) {
+    if (name) announce([`This server has no model “${name}”, so this is ${listed.name}.`]);
+    history.replaceState(null, "", link(listed.name, view));
   }
-  Object.assign($("#to-card"), { hidden: !model.card, href: model.card || "" });
-  $("#facts").textContent = facts(model);
-  current[view] ??= view === "try" ? tryView(model) : conceptBrowser(model);
-  fill($("#view"), current[view]);
+  showHeader(models, listed, view);
+  if (!current || !isSame(current.listed, listed)) open(listed);
+  const own = current;
+  const model = await own.opening;
+  if (own !== current || view !== destination().view) return;
+  showFacts(model, listed.hasCard);
+  own[view] ??= view === "try" ? tryView(model) : conceptBrowser(model);
+  if (!own[view].isConnected) fill($("#view"), own[view]);
+}
+
+// The earlier model goes at once, so that it never answers under another's name.
+function open(listed) {
+  const isStillServed = () => check().then(() => models.some((one) => isSame(one, listed)));
+  const own = (current = { listed, opening: openModel(listed, isStillServed) });
+  own.opening.catch(() => own === current && (current = undefined)); // so that it is opened again
+  showFacts();
+  fill($("#view"), note(`Opening ${listed.name}…`));
 }
 
 function tryView(model) {
   const answer = answerPanel(model);
-  const input = inputPanel(model, answer.explain);
-  if (model.samples.length) input.take(model.samples[0].input, false);
-  return h("div.trial", {}, input.element, answer.element);
+  return h("div.trial", {}, inputPanel(model, answer), answer.element);
 }
 
-// How each task is described, and the score that it is judged by.
-const TASKS = {
-  classification: [({ classes }) => `${classes.length} classes`, "accuracy", (score) => `${(100 * score).toFixed(1)}% right`],
-  decision: [({ positive, thresholds }) => `${positive} from ${percent(thresholds[0])}`, "auc", (score) => `AUC ${score.toFixed(3)}`],
-  multilabel: [({ classes }) => `${classes.length} labels`, "auc", (score) => `mean AUC ${score.toFixed(3)}`],
-  regression: [({ classes }) => `predicts ${classes[0]}`, "rmse", (score) => `RMSE ${plain(score)}`],
-};
-const SPLITS = { test: "test data", cv: "cross-validation folds", val: "validation data" };
-
-function facts(model) {
-  const { family, version, concepts, metrics, card } = model;
-  const [describe, key, format] = TASKS[model.positive ? "decision" : model.task];
-  const split = Object.keys(SPLITS).find((name) => `${name}_${key}` in metrics);
-  return [
-    `${family}, version ${version}`,
-    describe(model),
-    `${concepts.length} concepts`,
-    split && `${format(metrics[`${split}_${key}`])} on ${SPLITS[split]}`,
-    !card && "no model card yet",
-  ].filter(Boolean).join(" · ");
+async function watch() {
+  if (!models || !document.hidden) await check();
+  setTimeout(watch, 1000 * (models ? CHECK_SECONDS : 1)); // at first, it may be loading its models
 }
 
-function showProblem(message) {
-  Object.assign($("#problem"), { textContent: message, hidden: !message });
-}
-
-function askForToken() {
-  showProblem(session.token && "The server doesn’t know that token.");
-  const field = h("input", { type: "password", required: true, pattern: "\\s*[!-~]+\\s*", autocomplete: "off" });
-  const onsubmit = (event) => {
-    event.preventDefault();
-    sessionStorage.setItem("token", (session.token = field.value.trim()));
-    navigate();
-  };
-  fill(
-    $("#view"),
-    h(
-      "form.panel.token",
-      { onsubmit },
-      h("h2", {}, "This server needs a token"),
-      note("It is kept until you close this tab."),
-      h("label.control", {}, "Token", field),
-      h("button.main", {}, "Continue"),
-    ),
-  );
-  field.focus();
-}
-
-// A link can't carry a token, so the card is then fetched here and saved.
-async function saveCard(event) {
-  if (!session.token) return;
-  event.preventDefault();
-  const { card, name, version } = current.model;
-  try {
-    const bytes = await (await send(card)).arrayBuffer();
-    const href = URL.createObjectURL(new Blob([bytes], { type: "application/octet-stream" }));
-    h("a", { href, download: `${name}-card-${version}.html` }).click();
-  } catch (error) {
-    showProblem(error.message);
-  }
-}
-
-$("#model").onchange = () => (location.hash = link($("#model").value));
-$("#to-card").onclick = saveCard;
-addEventListener("hashchange", navigate);
-navigate();
+addEventListener("hashchange", () => models && navigate().catch(report));
+addEventListener("focus", check);
+watch();

@@ -1,8 +1,11 @@
 // Controls that set a concept, and what the server suggests changing.
 
 import { button, h, modelLabelled, note, options, percent, plain, section } from "./dom.js";
-import { columnField, valueOf } from "./inputs.js";
+import { columnField, valueOf } from "./entries.js";
 import { excerpt } from "./texts.js";
+import { className, titleOf } from "./wording.js";
+
+const SLIDER_STEPS = 100;
 
 // `correct` takes a list of { intervention, text }, and replaces any of the same names.
 const byValue = (conceptName, value) => ({ intervention: { conceptName, value }, text: String(value) });
@@ -44,20 +47,23 @@ function cellControl(column, row, correct) {
     if (valueOf(field) !== null) correct([byValue(column.name, valueOf(field))]);
   };
   const apply = h("button", { "data-key": `apply ${column.name}` }, "Apply");
-  return h("form.control", { onsubmit }, h("label", {}, `Set ${column.name} to `, field), apply);
+  return h("form.control", { onsubmit }, h("label", {}, `Set ${column.title} to `, field), apply);
 }
 
 function slider(concept, term, correct) {
   const [min, max] = [Math.min(concept.seen[0], term.activation), Math.max(concept.seen[1], term.activation)];
-  const range = h("input", { type: "range", min, max, step: "any", value: term.activation });
-  const reading = () => plain(concept.offset + concept.gain * range.valueAsNumber);
-  const shown = h("output", {}, reading());
+  // Whole steps, since in Firefox an arrow key moves a slider by 1 if it has no step.
+  const step = (max - min) / SLIDER_STEPS || 1;
+  const range = h("input", { type: "range", max: SLIDER_STEPS, value: Math.round((term.activation - min) / step) });
+  const chosen = () => Math.min(min + step * range.valueAsNumber, max);
+  const reading = (activation) => (range.ariaValueText = plain(concept.offset + concept.gain * activation));
+  const shown = h("output", {}, reading(term.activation));
   range.dir = concept.gain < 0 ? "rtl" : "ltr"; // the reading grows to the right
   range.dataset.key = `slider ${concept.id}`;
-  range.oninput = () => (shown.value = reading());
+  range.oninput = () => (shown.value = reading(chosen()));
   range.onchange = () => {
-    const intervention = { conceptName: concept.name, activation: range.valueAsNumber };
-    correct([{ intervention, text: `${concept.measure} ${reading()}` }]);
+    const intervention = { conceptName: concept.name, activation: chosen() };
+    correct([{ intervention, text: `${concept.measure} ${reading(chosen())}` }]);
   };
   return h("label.control", {}, `Set its ${concept.measure}`, range, shown);
 }
@@ -83,15 +89,15 @@ export function namedConcepts(model, reply, correct) {
   );
 }
 
-export function counterfactual({ found, label, probability, changes }, correct) {
+export function counterfactual(model, { found, label, probability, changes }, correct) {
   const title = "What would change the answer";
   if (!found) return section(title, note("The search found no small set of changes. One may still exist."));
   const apply = () => correct(changes.map(({ intervention, after }) => ({ intervention, text: after })));
   const line = ({ intervention, before, after }) =>
-    h("li", {}, h("b", {}, intervention.conceptName), `: from ${before} to ${after}`);
+    h("li", {}, h("b", {}, titleOf(model, intervention.conceptName)), `: from ${before} to ${after}`);
   return section(
     title,
-    h("p", {}, "It would be ", h("b", {}, label), ` (${percent(probability)}) with:`),
+    h("p", {}, "It would be ", h("b", {}, className(model, label)), ` (${percent(probability)}) with:`),
     h("ul.changes", {}, changes.map(line)),
     button("counterfactual", changes.length > 1 ? "Apply these changes" : "Apply this change", apply),
   );

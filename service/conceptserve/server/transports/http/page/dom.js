@@ -1,5 +1,7 @@
 // Building the page. Strings only ever become text nodes, so no name in a user's data is markup.
 
+export const $ = (selector) => document.querySelector(selector);
+
 export function h(tagAndClasses, properties = {}, ...children) {
   const [tag, ...classes] = tagAndClasses.split(".");
   const element = document.createElement(tag);
@@ -33,11 +35,17 @@ export function fill(element, ...children) {
 export const button = (key, text, onclick, classes = "") =>
   h(`button${classes}`, { type: "button", "data-key": key, onclick }, text);
 
-export const options = (values) => values.map((value) => h("option", { value }, value));
+export const options = (values, textOf = String) => values.map((value) => h("option", { value }, textOf(value)));
 
 export const section = (title, ...children) => h("section", {}, h("h3", {}, title), children);
 
 export const note = (...text) => h("p.note", {}, text);
+
+// When the server is back after a failure, the page presses every such button itself.
+export const retryButton = (error, retry) => error.mayPass && h("button.retry", { type: "button", onclick: retry }, "Try again");
+
+export const failure = (error, retry, message = error.message) =>
+  h("p.alert.failure", { role: "alert" }, h("span", {}, message), retryButton(error, retry));
 
 // `left` and `width` are shares of the whole track.
 export const bar = (left, width, kind) =>

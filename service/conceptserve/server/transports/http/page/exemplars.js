@@ -1,39 +1,48 @@
 // What shows a concept: its shape, or its training examples, alone or beside the input.
 
-import { fill, h, modelLabelled, note, signed } from "./dom.js";
-import { figure, view } from "./pictures.js";
+import { failure, fill, h, modelLabelled, note, section, signed } from "./dom.js";
+import { enlargeable, figure } from "./pictures.js";
 import { shapeView } from "./shapes.js";
+import { steadily } from "./steady.js";
 import { excerpt } from "./texts.js";
+import { className, statement, titleOf, worded } from "./wording.js";
 
 const NONE = "This model keeps no examples of it.";
 
-// An element that fills itself once the concept's details have come.
+// An element that fills itself once the concept's details have come, or at once if they are here.
 function later(tagAndClasses, model, id, build) {
+  if (model.fetched.has(id)) return h(tagAndClasses, {}, build(model.fetched.get(id)));
   const element = h(tagAndClasses);
-  model.concept(id).then(
-    (details) => fill(element, build(details)),
-    (error) => fill(element, note(error.message)),
-  );
+  const load = async () => {
+    const content = await model.concept(id).then(build, (error) => failure(error, load));
+    steadily(() => fill(element, content));
+  };
+  load();
   return element;
 }
 
-// For a term, `nearest` is its nearest exemplar, and `label` and `row` are those that it explains.
-export function gallery(model, id, { nearest, label, row, isBelowTypical } = {}) {
+// `nearest` is an exemplar to point out, and `caveat` goes above them all. `label` and `row` are
+// those of an explanation, to mark on a shape.
+export function gallery(model, id, { nearest, caveat, label, row } = {}) {
   return later("div.gallery", model, id, ({ exemplars, shape }) => {
-    if (shape) return shapeView(shape, { label, row });
+    if (shape) return shapeView(shape, { label, row, titleOf: (column) => titleOf(model, column) });
     if (!exemplars.length) return note(NONE);
-    return [
-      isBelowTypical && note("This input has less of it than is typical. The examples have the most."),
-      exemplars[0].row ? rowTable(model, id, exemplars) : figures(model, id, exemplars, nearest),
-    ];
+    return [caveat && note(caveat), exemplars[0].row ? rowTable(model, id, exemplars) : figures(model, id, exemplars, nearest)];
   });
+}
+
+export function termGallery(model, term, marks) {
+  const caveat = worded(model, term).isAbsent
+    ? `For contrast, these are examples where ${statement(model, model.concepts[term.conceptId]) || "it is present"}.`
+    : term.activation < 0 && "This input has less of it than is typical. The examples have the most.";
+  return gallery(model, term.conceptId, { ...marks, nearest: term.nearestExemplar, caveat });
 }
 
 function figures(model, id, exemplars, nearest) {
   return exemplars.map((one, index) => {
-    const label = one.synthetic ? "synthetic" : one.label;
-    const caption = [label !== model.concepts[id].group && label, index === nearest && "nearest"];
-    const face = one.text ? excerpt(one) : view(one, `An example: ${label}`, { box: one.box, close: true });
+    const label = one.synthetic ? "synthetic" : className(model, one.label);
+    const caption = [one.label !== model.concepts[id].group || one.synthetic ? label : "", index === nearest && "nearest"];
+    const face = one.text ? excerpt(one) : enlargeable(one, `An example: ${label}`, { box: one.box, close: true });
     return figure(face, caption.filter(Boolean).join(", "));
   });
 }
@@ -47,46 +56,57 @@ function rowTable(model, id, exemplars) {
     "table",
     {},
     h("caption", {}, model.concepts[id].rule ? "Training rows that it decides" : "Training rows where it is strongest"),
-    line("", exemplars.map((one) => one.label), "th"),
-    columns.map(({ name }) => line(name, exemplars.map((one) => one.row[name]), "td")),
+    line(model.classWord, exemplars.map((one) => one.label), "th"),
+    columns.map(({ name, title }) => line(title, exemplars.map((one) => one.row[name]), "td")),
   );
 }
 
-// A row for each term: the input's patch beside the prototype, and where each lies.
-export function looksLike(model, input, terms) {
-  return terms.map((term) => {
-    const { box, similarityMap: map, conceptName: name } = term;
-    const pairs = later("div.match", model, term.conceptId, ({ exemplars: [source] }) => [
-      figure(view(input, `Where ${name} matches`, { box, map }), "Where it matches"),
-      figure(view(input, `The best match for ${name}`, { box, close: true }), "This part…"),
-      source?.box
-        ? [
-            figure(view(source, `The prototype ${name}`, { ...source, close: true }), "…looks like that,"),
-            figure(view(source, `The source of ${name}`, source), "from training"),
-          ]
-        : note(NONE),
-    ]);
-    return [termHeading(term), pairs];
-  });
+// The sections that set parts of the input beside the training examples that they resemble.
+export function comparisons(model, { input, explanation: { terms } }) {
+  const isPhrase = (term) => term.span && model.concepts[term.conceptId].measure === "similarity";
+  return [
+    termSection(model, "This looks like that", terms.filter((term) => term.box), (term) => looksLike(model, input, term)),
+    termSection(model, "This phrase is like that phrase", terms.filter(isPhrase), (term) => readsLike(model, input, term)),
+    model.text && termSection(model, "The nearest example", terms.filter((term) => "nearestExemplar" in term), (term) => nearestText(model, term)),
+  ];
 }
 
-// A row for each term: the input's phrase beside the training passage that the prototype is.
-export function readsLike(model, { text }, terms) {
-  return terms.map((term) => [
-    termHeading(term),
-    later("div.phrases", model, term.conceptId, ({ exemplars: [source] }) => [
-      figure(excerpt({ text, span: term.span }), "This phrase…"),
-      source ? figure(excerpt(source), `…is like that, from training (${source.label})`) : note(NONE),
-    ]),
+// For a picture whose terms have no patches.
+export const largestExamples = (model, { explanation: { terms } }) =>
+  model.image &&
+  !terms.some((term) => term.box) &&
+  termSection(model, "Examples of the largest terms", terms.slice(0, 3), (term) => termGallery(model, term));
+
+function termSection(model, title, terms, build) {
+  const heading = (term) => {
+    const { name, value } = worded(model, term);
+    return h("h4", {}, name, " ", h("span.value", {}, value), modelLabelled(term), h("span.amount", {}, signed(term.contribution)));
+  };
+  return terms.length > 0 && section(title, terms.map((term) => [heading(term), build(term)]));
+}
+
+// The input's patch beside the prototype, and where each lies.
+function looksLike(model, input, { conceptId, conceptName: name, box, similarityMap: map }) {
+  return later("div.match", model, conceptId, ({ exemplars: [source] }) => [
+    figure(enlargeable(input, `Where ${name} matches`, { box, map }), "Where it matches"),
+    figure(enlargeable(input, `The best match for ${name}`, { box, close: true }), "This part…"),
+    source?.box
+      ? [
+          figure(enlargeable(source, `The prototype ${name}`, { box: source.box, close: true }), "…looks like that,"),
+          figure(enlargeable(source, `The source of ${name}`, { box: source.box }), "from training"),
+        ]
+      : note(NONE),
   ]);
 }
 
-export const nearestText = (model, term) => [
-  termHeading(term),
-  later("div", model, term.conceptId, ({ exemplars: { [term.nearestExemplar]: nearest } }) =>
-    figure(excerpt(nearest), `An example of ${nearest.label}`),
-  ),
-];
+// The input's phrase beside the training passage that the prototype is.
+const readsLike = (model, { text }, term) =>
+  later("div.phrases", model, term.conceptId, ({ exemplars: [source] }) => [
+    figure(excerpt({ text, span: term.span }), "This phrase…"),
+    source ? figure(excerpt(source), `…is like that, from training (${className(model, source.label)})`) : note(NONE),
+  ]);
 
-const termHeading = (term) =>
-  h("h4", {}, term.conceptName, " ", h("span.value", {}, term.value), modelLabelled(term), h("span.amount", {}, signed(term.contribution)));
+const nearestText = (model, term) =>
+  later("div", model, term.conceptId, ({ exemplars: { [term.nearestExemplar]: nearest } }) =>
+    figure(excerpt(nearest), `An example of ${className(model, nearest.label)}`),
+  );

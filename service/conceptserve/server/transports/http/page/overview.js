@@ -1,6 +1,7 @@
 // The whole model at once: its rule list, or its most important concepts.
 
 import { bar, h, modelLabelled, note, plain } from "./dom.js";
+import { conceptTitle } from "./wording.js";
 
 const MOST = 12;
 
@@ -13,8 +14,11 @@ export const inOrder = (model) =>
 export function overview(model) {
   if (isRuleList(model)) return ruleList(model.concepts);
   const shown = inOrder(model).slice(0, MOST);
-  const line = ({ id, name, importance = 0 }) =>
-    h("li", {}, h("span", {}, name, modelLabelled(model.concepts[id])), bar(0, importance / shown[0].importance, "for"), h("span.amount", {}, plain(importance)));
+  const line = (concept) => {
+    const name = h("span", {}, conceptTitle(model, concept), modelLabelled(concept));
+    const { importance = 0 } = concept;
+    return h("li", {}, name, bar(0, importance / shown[0].importance, "for"), h("span.amount", {}, plain(importance)));
+  };
   return (
     shown[0].importance > 0 &&
     h(

@@ -15,8 +15,9 @@ const drawing = (height, label, ...parts) =>
   svg("svg", { viewBox: `0 0 ${WIDTH} ${height}`, role: "img", "aria-label": label }, parts);
 
 // `label` is the class whose score shows first, and `row` is an input to mark.
-export function shapeView(shape, { label, row } = {}) {
-  const { axes, scores, contributions, shares } = shape;
+export function shapeView(shape, { label, row, titleOf }) {
+  const { scores, contributions, shares } = shape;
+  const axes = shape.axes.map((axis) => ({ ...axis, title: titleOf(axis.column) }));
   const body = h("div");
   const draw = (score) => {
     const values = shares.map((_, cell) => contributions[cell * scores.length + scores.indexOf(score)]);
@@ -45,7 +46,7 @@ function curve(axis, allValues, shares, marked) {
   const at = typeof marked === "number" && !axis.levels.includes(String(marked)) && x(Math.min(Math.max(marked, edges[0]), edges[count]));
   return drawing(
     164,
-    `A curve from ${plain(low)} to ${plain(high)} over ${axis.column}`,
+    `A curve from ${plain(low)} to ${plain(high)} over ${axis.title}`,
     bars.map(column),
     svg("path.axis", { d: `M${LEFT} ${y(0)}H${RIGHT}` }),
     at && svg("path.marked", { d: `M${at} 4V146` }),
@@ -119,7 +120,7 @@ function heatMap(axes, values, shares) {
   return [
     drawing(
       194,
-      `A heat map of ${axes[0].column} and ${axes[1].column}`,
+      `A heat map of ${axes[0].title} and ${axes[1].title}`,
       values.map(cell),
       ticks(axes[0], across, 5).map(([place, words]) => text(x(place), 190, "middle", words)),
       ticks(axes[1], up, 12).map(([place, words]) => text(60, y(place) + 4, "end", words)),
@@ -129,7 +130,7 @@ function heatMap(axes, values, shares) {
       {},
       h("span", {}, h("i.bar.for"), `up to ${signed(values.reduce((a, b) => Math.max(a, b)))}`),
       h("span", {}, h("i.bar.against"), `down to ${signed(values.reduce((a, b) => Math.min(a, b)))}`),
-      h("span", {}, `${axes[0].column} runs across, and ${axes[1].column} upwards. The dots are training rows.`),
+      h("span", {}, `${axes[0].title} runs across, and ${axes[1].title} upwards. The dots are training rows.`),
     ),
   ];
 }

@@ -1,6 +1,7 @@
 // Showing texts: a passage among its neighbouring words, and the input with its terms' passages.
 
 import { fill, h, signed } from "./dom.js";
+import { worded } from "./wording.js";
 
 const NEIGHBOURS = 60; // characters that are shown on each side of a passage
 const SHORTEST_FOLD = 300; // characters; hiding fewer saves no room
@@ -68,14 +69,14 @@ function folded(words) {
 }
 
 // The whole input. `open` is the id of the open term, and `toggle(id)` changes it.
-export function markedText(text, terms, { open, toggle }) {
+export function markedText(model, text, terms, { open, toggle }) {
   const all = pieces(text, terms);
   const largest = Math.max(...all.map(({ sum }) => Math.abs(sum)));
   const mark = ({ words, own, sum }, index) => {
     const ids = own.map((term) => term.conceptId);
     const onclick = () => toggle(ids[ids.indexOf(open) + 1] ?? open); // each of its terms in turn
     const element = h(`mark.${sum < 0 ? "against" : "for"}`, { role: "button", tabIndex: 0, onclick }, words);
-    element.title = own.map((term) => `${term.conceptName} ${signed(term.contribution)}`).join("\n");
+    element.title = own.map((term) => `${worded(model, term).name} ${signed(term.contribution)}`).join("\n");
     Object.assign(element.dataset, { key: `passage ${index}`, terms: ids.join(" ") });
     element.style.setProperty("--strength", Math.abs(sum) / (largest || 1));
     element.onkeydown = (event) => {

@@ -1,26 +1,23 @@
 // The sum, as steps from the bias through each term to the logit.
 
 import { button, h, modelLabelled, note, plain, signed } from "./dom.js";
+import { className, conceptTitle, worded } from "./wording.js";
 
 // `open` is the id of the concept whose `details(term)` show, and `toggle(id)` changes it.
 // `threshold` is the probability from which the explained label is predicted, if it has one.
-export function waterfall(explanation, { open, toggle, details, threshold }) {
-  const { terms, isRule, isRuleList, isValue, label, against } = explanation;
+export function waterfall(model, explanation, { open, toggle, details, threshold }) {
+  const { terms, isRule, isRuleList, isValue } = explanation;
+  const [label, against] = [className(model, explanation.label), className(model, explanation.against)];
   const isPath = isRule && !isRuleList;
   const limit = threshold && Math.log(threshold / (1 - threshold));
   const steps = [
     { name: "Starting point", value: "the bias", amount: explanation.bias, kind: "base" },
-    ...terms.map((term, rank) => ({
-      term,
-      name: isPath ? `${rank ? "and" : "if"} ${term.conceptName}` : term.conceptName,
-      value: isPath ? `(it is ${term.value})` : !term.conceptName.endsWith(`=${term.value}`) && term.value,
-      amount: term.contribution,
-    })),
+    ...terms.map((term, rank) => ({ term, ...termWords(model, term, isPath && (rank ? "and" : "if")), amount: term.contribution })),
   ];
   if (explanation.remainder) steps.push({ name: "All other terms", amount: explanation.remainder });
   let total = 0;
   for (const step of steps) [step.from, step.to] = [total, (total += step.amount)];
-  const [name, value] = totalName(explanation, threshold);
+  const [name, value] = totalName({ isValue, label, against }, threshold);
   steps.push({ name, value, amount: explanation.logit, from: 0, to: explanation.logit, kind: "total" });
 
   const ends = [0, limit ?? 0, ...steps.map((step) => step.to)];
@@ -28,6 +25,7 @@ export function waterfall(explanation, { open, toggle, details, threshold }) {
   const share = (length) => `${(100 * length) / (high - low || 1)}%`;
 
   const row = ({ term, name, value, amount, from, to, kind }) => {
+    const hasBar = !term?.isUnlisted && !(isRuleList && term?.activation === 0);
     const place = { left: share(Math.min(from, to) - low), width: share(Math.abs(amount)) };
     const cells = [
       h("span.name", {}, h("bdi", {}, name), " ", h("span.value", {}, value), term?.overridden && h("span.tag", {}, "set"), modelLabelled(term)),
@@ -37,18 +35,16 @@ export function waterfall(explanation, { open, toggle, details, threshold }) {
         h("span.zero", { style: { left: share(-low) } }),
         threshold && h("span.threshold", { style: { left: share(limit - low) } }),
         kind !== "total" && h("span.link", { style: { left: share(to - low) } }),
-        !(isRuleList && term?.activation === 0) && h(`span.bar.${kind ?? (amount < 0 ? "against" : "for")}`, { style: place }),
+        hasBar && h(`span.bar.${kind ?? (amount < 0 ? "against" : "for")}`, { style: place }),
       ),
-      h("span.amount", {}, signed(amount)),
+      !term?.isUnlisted && h("span.amount", {}, signed(amount)),
     ];
     if (!term) return h("li", {}, h(`div.step.${kind ?? "rest"}`, {}, cells));
     const isOpen = open === term.conceptId;
     const step = button(`term ${term.conceptId}`, cells, () => toggle(term.conceptId), ".step");
     step.setAttribute("aria-expanded", isOpen);
     if (term.span) step.dataset.terms = term.conceptId; // links it to its passage
-    const product = `${plain(term.activation)} (activation) × ${plain(term.relevance)} (relevance)`;
-    const more = isOpen && h("div.details", {}, note(`${product} = ${signed(amount)}`), details(term));
-    return h("li", {}, step, more);
+    return h("li", {}, step, isOpen && h("div.details", {}, note(product(term)), details(term)));
   };
   return [
     h(
@@ -62,6 +58,17 @@ export function waterfall(explanation, { open, toggle, details, threshold }) {
     h(isRuleList ? "ol.waterfall.listed" : "ol.waterfall", {}, steps.map(row)),
   ];
 }
+
+// `joint` is the word before a condition of a tree's path.
+function termWords(model, term, joint) {
+  if (term.isUnlisted) return { name: conceptTitle(model, model.concepts[term.conceptId]), value: "no longer listed" };
+  return joint ? { name: `${joint} ${term.conceptName}`, value: `(it is ${term.value})` } : worded(model, term);
+}
+
+const product = ({ isUnlisted, activation, relevance, contribution }) =>
+  isUnlisted
+    ? "It no longer applies, or is now one of the other terms."
+    : `${plain(activation)} (activation) × ${plain(relevance)} (relevance) = ${signed(contribution)}`;
 
 function totalName({ isValue, label, against }, threshold) {
   if (isValue) return ["Prediction", label];

@@ -1,0 +1,74 @@
+"""What the explorer needs to know about a version, beyond what GetModel says."""
+
+import numpy as np
+
+from conceptserve.bundle.manifest import ColumnSpec, Manifest
+from conceptserve.display.wording import is_numeral
+from conceptserve.inputs.raw import RawInput
+from conceptserve.inputs.rows import cell_value
+from conceptserve.predictor import Predictor
+from conceptserve.protocol.json_form import as_document, to_bytes
+from conceptserve.protocol.requests import input_message
+
+_TRAINING_SAMPLES = 10
+
+
+def details(predictor: Predictor) -> bytes:
+    manifest = predictor.bundle.manifest
+    shown = {"measure", "offset", "gain", "seen", "category"}
+    concepts = [
+        one.model_dump(include=shown) | {"columns": one.columns} for one in manifest.concepts
+    ]
+    titles = _column_titles(manifest)
+    columns = [
+        {"title": titles.get(index, column.name), "range": _range(column)}
+        for index, column in enumerate(predictor.kind.columns)
+    ]
+    return to_bytes(
+        {
+            "samples": _samples(predictor),
+            "concepts": concepts,
+            "columns": columns,
+            "classWord": _class_word(manifest),
+        }
+    )
+
+
+def _range(column: ColumnSpec) -> list[object]:
+    return [cell_value(column, np.float32(end)) for end in column.seen[:1] + column.seen[-1:]]
+
+
+def _column_titles(manifest: Manifest) -> dict[int, str]:
+    """By column: the name of the one concept that stands for all of it, which may be a new name."""
+    if manifest.term_order != "contribution":  # each concept is a condition or a rule
+        return {}
+    names: dict[int, list[str]] = {}
+    for concept in manifest.concepts:
+        if len(concept.columns) == 1 and not concept.category:
+            names.setdefault(concept.columns[0], []).append(concept.name)
+    return {column: own[0] for column, own in names.items() if len(own) == 1}
+
+
+def _class_word(manifest: Manifest) -> str:
+    """The word that goes before each class, if the classes are numbers."""
+    if manifest.target.task == "regression" or not all(map(is_numeral, manifest.classes)):
+        return ""
+    return "label" if manifest.target.task == "multilabel" else manifest.label_column or "class"
+
+
+def _samples(predictor: Predictor) -> list[dict[str, object]]:
+    """The bundle's validation examples, and then a training example of each of a few classes."""
+    manifest = predictor.bundle.manifest
+    real = [one for concept in manifest.concepts for one in concept.exemplars if not one.synthetic]
+    samples: list[dict[str, object]] = []
+    if real or predictor.kind.has_readable_noise:  # without exemplars, the samples are random
+        source = "held out" if real else "made up"
+        stored = map(input_message, map(predictor.kind.example, predictor.samples))
+        samples += [{"input": as_document(one), "source": source} for one in stored]
+    # Take each class's last exemplar: a prototype's first is its source, and matches too well.
+    for label, one in list({one.label: one for one in real}.items())[:_TRAINING_SAMPLES]:
+        image = predictor.exemplars.read(one.image) if one.image and predictor.exemplars else None
+        text = RawInput("text", one.text) if one.text else None
+        message = input_message(image or text or one.row or {})
+        samples.append({"input": as_document(message), "source": "training", "label": label})
+    return samples
