@@ -168,7 +168,8 @@ def test_the_example_of_concepts_in_pictures_runs(digit_list, digit_files):
     Path("cells/labels.csv").write_text(table)
     Image.open(digit_files[0]).save("smear.jpg", quality=95)
     _, reply = follow("pictures.md", "Your own concepts", add={"train cbm": "--set epochs=3"})
-    assert "nucleus=round" in reply
+    assert "uncorrected" in reply
+    assert "Worth checking" in reply
 
 
 def test_the_guide_to_text_runs(reviews):
