@@ -4,21 +4,24 @@ import asyncio
 import csv
 import json
 import math
+import os
+import shlex
 import shutil
+import sqlite3
 import threading
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 
-from conceptserve import AsyncClient, Client, InvalidInputError, NotFoundError
+from conceptserve import AsyncClient, Client, InvalidInputError, NotFoundError, UnavailableError
 from conceptserve.bundle.reading import open_bundle
-from conceptserve.decisions import ledger
+from conceptserve.decisions import indexing, ledger
 from conceptserve.decisions.ledger import Ledger
 from conceptserve.decisions.outcomes import Answerer
 from conceptserve.inputs.registry import stored_examples
 from conceptserve.tables.table import Table
-from servers import eventually, fetch, metric, serve_command
+from servers import edit_manifest, eventually, fetch, metric, serve_command
 from test_reloads import add_version, command, wait_for_version, watching
 
 
@@ -137,17 +140,18 @@ def book(tmp_path):
 
 
 def test_correcting_a_wild_number_restores_the_errors(book):
-    book.add({answerer("regression", ("price",)): [(name, 0, name, [10.0]) for name in "ab"]})
+    book.add({answerer("regression", ("price",)): [(name, 0, name, [10.0]) for name in "ab"]}, 100)
     assert book.record("m", "a", None, "value", 13.0).error == -3
     book.record("m", "b", None, "value", 1e30)
     book.record("m", "b", None, "value", 6.0)
-    assert book.totals()[0][2:] == (True, 2, 0, 7, 25)
+    assert book.totals()[0][3:] == (True, 2, 0, 7, 25)
     with pytest.raises(InvalidInputError, match="value: got nan"):
         book.record("m", "a", None, "value", math.nan)
 
 
 def test_labels_are_right_as_a_set(book):
-    book.add({answerer("multilabel", ("x", "y")): [("a", 0, "", [("y", "x")]), ("b", 0, "", [()])]})
+    entries = [("a", 0, "", [("y", "x")]), ("b", 0, "", [()])]
+    book.add({answerer("multilabel", ("x", "y")): entries}, 100)
     assert book.record("m", "a", None, "labels", ["X", "y", "y"]).correct
     assert not book.record("m", "a", None, "labels", ["x"]).correct
     assert book.record("m", "b", None, "labels", []).correct
@@ -155,20 +159,113 @@ def test_labels_are_right_as_a_set(book):
 
 def test_any_class_but_the_positive_one_counts_as_the_other(book):
     model = answerer("classification", ("not x", "x"), "x", ("y", "z"))
-    book.add({model: [("a", 0, "", ["not x"])]})
+    book.add({model: [("a", 0, "", ["not x"])]}, 100)
     assert book.record("m", "a", None, "label", "z").correct
-    assert book.outcomes()[0].outcome == "z"
+    assert ledger.read_outcomes(book.path)[0].outcome == "z"
 
 
-def test_only_old_decisions_without_an_outcome_are_forgotten(book, monkeypatch):
-    monkeypatch.setattr(ledger, "MAX_AWAITED", 2)
+def test_only_old_decisions_without_an_outcome_are_forgotten(book):
     model = answerer("classification", ("x", "y"))
-    book.add({model: [(name, 0, "", ["x"]) for name in "ab"]})
+    book.add({model: [(name, 0, "", ["x"]) for name in "ab"]}, 100)
     book.record("m", "a", None, "label", "x")
-    book.add({model: [(name, 0, "", ["x"]) for name in "cd"]})
+    book.add({model: [(name, 0, "", ["x"]) for name in "cd"]}, 2)
     assert all(book.record("m", name, None, "label", "x").correct for name in "acd")
     with pytest.raises(NotFoundError):
         book.record("m", "b", None, "label", "x")
+
+
+def awaited(path):
+    with closing(sqlite3.connect(path)) as database:
+        return [
+            name for (name,) in database.execute("SELECT request_id FROM decisions ORDER BY id")
+        ]
+
+
+def test_a_smaller_window_forgets_the_backlog(book):
+    model = answerer("classification", ("x", "y"))
+    book.add({model: [(name, 0, "", ["x"]) for name in "abcdef"]}, 100)
+    book.add({model: [("g", 0, "", ["x"])]}, 2)
+    assert awaited(book.path) == ["f", "g"]
+
+
+def test_the_index_stops_growing_before_it_fills_the_disk(log, monkeypatch, caplog):
+    model, usage = answerer("classification", ("x", "y")), shutil.disk_usage(log.parent)
+    with closing(indexing.Index(log, None, lambda *_: None)) as index:
+        for name in "abcde":
+            if name == "d":
+                monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=100))
+            index.add({"request_id": name, "index": 0, "input_sha256": "", "label": "x"}, model)
+            index.flush()
+    assert awaited(index.path) == ["c", "d", "e"]
+    assert caplog.text.count("the disk is filling") == 1
+
+
+@pytest.mark.parametrize("case", ["--feedback-window 0", "isn't a file", "network folder"])
+def test_the_log_works_without_an_index(case, directory, log, penguin_rows, monkeypatch, tmp_path):
+    settings = {"feedback_window": 0} if "window" in case else {}
+    if "network" in case:
+        device = f"{os.major(tmp_path.stat().st_dev)}:{os.minor(tmp_path.stat().st_dev)}"
+        (mounts := tmp_path / "mounts").write_text(f"9 1 {device} / /logs rw - nfs4 host:/ rw")
+        monkeypatch.setattr(indexing, "_MOUNTS", mounts)
+        log.touch()
+        assert not indexing.why_no_index(log, 1000)
+    elif "file" in case:
+        os.mkfifo(log)
+    with (
+        os.fdopen(os.open(log, os.O_CREAT | os.O_RDWR), "rb", buffering=0) as file,
+        watching(directory / "penguins", decision_log=log, **settings) as (_, client),
+    ):
+        reply = client.predict("penguins", penguin_rows[0])
+        assert json.loads(eventually(file.readline))["request_id"] == reply.request_id
+        with pytest.raises(InvalidInputError, match=case):
+            client.feedback("penguins", reply.request_id, label="Adelie")
+    assert list(log.parent.iterdir()) == [log]
+
+
+def test_a_stuck_or_unwritable_index_holds_up_no_record(directory, log, penguin_rows, monkeypatch):
+    entered, release, add = threading.Event(), threading.Event(), Ledger.add
+
+    def stuck(*arguments, **options):
+        entered.set()
+        assert release.wait(120)
+        add(*arguments, **options)
+
+    monkeypatch.setattr(Ledger, "add", stuck)
+    ledger.ledger_path(log).mkdir()
+    with watching(directory / "penguins", decision_log=log) as (server, client):
+        try:
+            for _ in range(2):
+                reply = client.predict("penguins", penguin_rows[0])
+                assert entered.wait(60)
+            eventually(lambda: len(log.read_text().splitlines()) == 2)
+        finally:
+            release.set()
+        eventually(lambda: metric(server, "decision_log_records_total", outcome="unindexed") == 2)
+        with pytest.raises(UnavailableError, match="can't be stored"):
+            client.feedback("penguins", reply.request_id, label="Adelie")
+
+
+@pytest.mark.parametrize("pattern", ["*", "*.sqlite"])
+def test_outcomes_go_to_a_new_ledger_if_it_is_deleted(pattern, directory, log, penguin_rows):
+    with watching(directory / "penguins", decision_log=log) as (server, client):
+        for label in ("Adelie", "Gentoo"):
+            for file in list(log.parent.glob(pattern)):
+                file.unlink()
+            reply = client.predict("penguins", penguin_rows[0])
+            client.feedback("penguins", reply.request_id, label=label)
+            assert score(server) == [label == "Adelie", 1]
+    assert [one.outcome for one in ledger.read_outcomes(ledger.ledger_path(log))] == ["Gentoo"]
+
+
+def test_a_reused_number_starts_a_new_score(directory, log, penguin_rows):
+    with watching(model := directory / "penguins", decision_log=log) as (server, client):
+        client.predict("penguins", penguin_rows[0], request_id="old")
+        client.feedback("penguins", "old", label="Adelie")
+        edit_manifest(model / "1", classes=["A", "B", "C"])
+        eventually(lambda: score(server) == [None, None])
+        client.predict("penguins", penguin_rows[0], request_id="new")
+        client.feedback("penguins", "new", label="B")
+        assert score(server) == [0, 1]
 
 
 def test_outcomes_are_joined_with_their_inputs(directory, log, penguin_rows, garment, tmp_path):
@@ -220,3 +317,28 @@ def test_each_kind_of_answer_is_shadowed_judged_and_tabled(name, log, tmp_path):
     written = [row for _, row in Table(out).good_rows()]
     assert len(written) == len(rows)
     assert written[0].keys() > rows[0].keys()
+
+
+@pytest.mark.parametrize(
+    ("name", "has_groups"), [("words", True), ("words", False), ("labels", False)]
+)
+def test_the_suggested_command_trains_on_the_outcomes(
+    name, has_groups, log, penguin_rows, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    formats = Path(__file__).parent / "formats/2"
+    model = shutil.copytree(formats / "models" / name, tmp_path / name)
+    rows = inputs = penguin_rows[::4]
+    if name == "words":
+        rows = [row for _, row in Table(formats / "reviews.csv").good_rows()][:80]
+        inputs = [row["review"] for row in rows]
+        rows = rows if has_groups else [{"review": text} for text in inputs]
+    Path("sent.json").write_text(json.dumps(rows))
+    with watching(model, decision_log=log) as (_, client):
+        for index, reply in enumerate(client.predict_batch(name, inputs, request_id="job")):
+            if not isinstance(reply, Exception):
+                outcome = {"label": reply.label} if name == "words" else {"labels": reply.labels}
+                client.feedback(name, "job", index=index, **outcome)
+    said = command("outcomes", model, log, "--inputs=sent.json", "--out=new.csv")
+    assert ("original" in Path("new.csv").read_text().partition("\n")[0]) == has_groups
+    assert "Wrote exported/" in command(*shlex.split(said.partition(": conceptserve ")[2]))

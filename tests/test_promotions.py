@@ -60,6 +60,14 @@ def test_a_damaged_default_falls_back_only_to_a_version_that_was_live(model):
         command("promote", model, 3, "--alias", "broken")
 
 
+@pytest.mark.parametrize("how", [[], ["--alias=audited"], ["--share=0.5"]])
+def test_a_new_version_doesnt_take_a_deleted_ones_promotion(model, how):
+    command("promote", model, 1), add_version(model, 2), command("promote", model, 2, *how)
+    shutil.rmtree(model / "2")
+    command("rename", model / "1", 0, "first")
+    assert sorted(path.name for path in model.iterdir() if path.is_dir()) == ["1", "3"]
+
+
 def test_an_alias_works_on_each_transport_and_stays_loaded(model, penguin_rows):
     add_version(model, 2), add_version(model, 3)
     row = penguin_rows[0]

@@ -7,11 +7,13 @@ import logging
 import os
 import shutil
 import sys
+import tempfile
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from prometheus_client import CollectorRegistry
 from typer.testing import CliRunner
@@ -33,6 +35,7 @@ from conceptserve.stores.layout import find_stored_models
 from conceptserve.stores.mirror import Mirror, Wanted
 from conceptserve.stores.store import Entry, Store
 from conceptserve.stores.uploads import upload
+from conceptserve_training.estimators import ConceptClassifier
 from object_stores import KEY_ID, SECRET, Prefix, Relay, point_at, s3_server
 from servers import edit_manifest, eventually, metric, serve_command
 
@@ -309,6 +312,34 @@ def test_train_export_and_revise_in_a_store(store, penguins_csv, tmp_path, monke
     assert run("rename", "here/p", "0", "sent", "--out", store.url) == f"Wrote {model}/5.\n"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoints", "here"]
     assert not [key for key in store.names() if ".access" in key]
+
+
+def test_an_estimator_exports_to_a_store_where_its_versions_are_measured(
+    store, penguins_csv, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    table, model = pd.read_csv(penguins_csv), f"{store.url}/p"
+    fitted = ConceptClassifier("linear").fit(table.drop(columns="species"), table["species"])
+    assert [fitted.export(store.url, "p") for _ in range(2)] == [f"{model}/1", f"{model}/2"]
+    run("promote", model, 1)
+    for place, version in ((model, 1), (f"{model}/2", 2)):
+        assert json.loads(run("evaluate", place, penguins_csv, "--json"))["version"] == version
+        said = run("audit", place, penguins_csv, "--effort=0.01")
+        assert f"Wrote {model}/card-{version}.html" in said
+        assert b"<html" in store.get(f"p/card-{version}.html")
+    assert not list(tmp_path.iterdir())
+    run("audit", f"{model}/2", penguins_csv, "--effort=0.01", "--out=here.html")
+    assert (tmp_path / "here.html").is_file()
+    said = run("compare", model, f"{model}/2", penguins_csv, "--split=all", "--json")
+    assert json.loads(said)["flips"]["total"] == 0
+    assert f"{tempfile.gettempdir()}/conceptserve-" not in said
+
+
+def test_an_upload_doesnt_take_a_deleted_versions_alias(store):
+    store.copy(PENGUINS, "p/1")
+    store.put("p/promotions.json", b'{"aliases": {"audited": 2}}')
+    model = address_of(f"{store.url}/p")
+    assert upload(Store(model), PENGUINS, model) == model / 3
 
 
 def test_a_revision_goes_beside_a_model_whose_folder_has_another_name(store):

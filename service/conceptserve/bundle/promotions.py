@@ -6,13 +6,15 @@ The default version is not in it. That stays in the pin file, which every releas
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from conceptserve.bundle.versions import PIN_FILE, version_number
 from conceptserve.drafts import replacing
 from conceptserve.errors import BundleError
 
@@ -20,6 +22,7 @@ if sys.platform != "win32":
     import fcntl
 
 PROMOTIONS_FILE = "promotions.json"
+POINTER_FILES = (PIN_FILE, PROMOTIONS_FILE)
 ALIAS_PATTERN = re.compile(r"[A-Za-z][A-Za-z0-9_.-]{0,63}")
 MAX_ALIASES = 32
 
@@ -77,6 +80,26 @@ def read_promotions(model: Path) -> Promotions:
             "run `conceptserve promote` again"
         )
         raise BundleError.at(model, "pin", summary) from error
+
+
+def pointed_at(pin: bytes, promotions: bytes) -> tuple[set[int], Promotions]:
+    """The versions that the POINTER_FILES name, and the second file as it was read."""
+    named = {version_number(pin.decode("utf-8-sig", "replace").strip())}
+    try:
+        found = Promotions.model_validate_json(promotions.decode("utf-8-sig", "replace"))
+    except ValidationError:  # there is none, or `read_promotions` will say what is wrong
+        found = Promotions()
+    named |= {*found.aliases.values(), found.candidate.version if found.candidate else 0}
+    return named - {0}, found
+
+
+def free_numbers(last: int, read: Callable[[str], bytes]) -> Iterator[int]:
+    """The numbers that a new version may take. `read` gives a model's file, or nothing.
+
+    With a deleted version's number, it would get that one's pin, alias or trial unpromoted.
+    """
+    named, _ = pointed_at(*map(read, POINTER_FILES))
+    return (number for number in count(last + 1) if number not in named)
 
 
 def write_promotions(model: Path, promotions: Promotions) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from conceptserve.bundle.manifest import EXEMPLARS_FILE, MANIFEST_FILE, Manifest
+from conceptserve.bundle.promotions import free_numbers
 from conceptserve.bundle.reading import file_sha256
 from conceptserve.bundle.versions import version_folders
 from conceptserve.drafts import draft_in, remove_abandoned
@@ -43,9 +44,15 @@ class Draft:
 
     def publish(self) -> Path:
         model = self.path.parent
+
+        def read(name: str) -> bytes:
+            with suppress(OSError):
+                return (model / name).read_bytes()
+            return b""
+
         while True:
             versions = version_folders(model)
-            target = model / str(int(versions[0].name) + 1 if versions else 1)
+            target = model / str(next(free_numbers(int(versions[0].name) if versions else 0, read)))
             try:
                 return self.path.rename(target)
             except OSError:

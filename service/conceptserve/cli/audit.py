@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from conceptserve.cli.evaluate import SplitName
+from conceptserve.cli.evaluate import Require, SplitName
 from conceptserve.cli.table_options import Columns, DecimalMark, Sheet, Text, hints_from
 from conceptserve.cli.training import AsJson, BundlePlace, Data, needing_the_train_extra
 from conceptserve.stores.copies import as_given, local_copy
@@ -15,13 +15,7 @@ def audit(
     bundle: BundlePlace,
     data: Data,
     split: SplitName = None,
-    require: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="FIGURE>=NUMBER",
-            help="Exit 1 unless the JSON report meets this. Can be repeated.",
-        ),
-    ] = None,
+    require: Require = None,
     protected: Annotated[
         list[str] | None,
         typer.Option(

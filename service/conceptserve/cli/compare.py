@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from conceptserve.cli.evaluate import Require
 from conceptserve.cli.table_options import Columns, DecimalMark, Sheet, Text, hints_from
 from conceptserve.cli.training import AsJson, Data, Device
 from conceptserve.drafts import replacing
@@ -29,13 +30,7 @@ def compare(
         Literal["train", "val", "test", "all"] | None,
         typer.Option(help="By default the examples that neither version was trained on."),
     ] = None,
-    require: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="FIGURE>=NUMBER",
-            help="Exit 1 unless the JSON report meets this. Can be repeated.",
-        ),
-    ] = None,
+    require: Require = None,
     out: Annotated[
         Path | None, typer.Option(help="Write every flipped example to this .csv or .jsonl file.")
     ] = None,

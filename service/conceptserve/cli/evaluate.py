@@ -16,6 +16,12 @@ SplitName = Annotated[
     Literal["train", "val", "test", "all"] | None,
     typer.Option(help="By default the test split that the data marks or `train` drew, or all."),
 ]
+Require = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="FIGURE>=NUMBER", help="Exit 1 unless the JSON report meets this. Can be repeated."
+    ),
+]
 
 
 def evaluate(

@@ -70,7 +70,7 @@ def outcomes(
         why = f" {len(unread):,} couldn't be read; the first is {unread[0]}" if unread else ""
         typer.echo(f"The inputs of the others are not in --inputs.{why}")
     command = ["conceptserve", "train", bundles[0].manifest.family, str(out), "--from", given]
-    typer.echo(f"To train on these alone: {shlex.join([*command, *table.flags()])}")
+    typer.echo(f"To train on these alone: {shlex.join([*command, *table.flags(rows)])}")
 
 
 def _bundles(model: Path) -> "list[Bundle]":
@@ -92,9 +92,8 @@ def _bundles(model: Path) -> "list[Bundle]":
 
 def _outcomes_of(model: Path, bundles: "list[Bundle]", logs: list[Path]) -> "list[KnownOutcome]":
     import sqlite3
-    from contextlib import closing
 
-    from conceptserve.decisions.ledger import Ledger, ledger_path
+    from conceptserve.decisions.ledger import ledger_path, read_outcomes
 
     # Rotated logs have no ledger of their own, and a pattern may name the ledger itself.
     named = (log if log.suffix == ".sqlite" else ledger_path(log) for log in logs)
@@ -106,8 +105,7 @@ def _outcomes_of(model: Path, bundles: "list[Bundle]", logs: list[Path]) -> "lis
     known = []
     for path in paths:
         try:
-            with closing(Ledger(path)) as ledger:
-                known += ledger.outcomes()
+            known += read_outcomes(path)
         except sqlite3.Error as error:
             raise InvalidInputError(f"can't read {path}: {error}") from error
     hashes, name = {bundle.sha256 for bundle in bundles}, model.resolve().name

@@ -10,7 +10,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,9 +19,8 @@ from conceptserve.decisions.finding import Found, find_decision
 from conceptserve.decisions.outcomes import ANSWER_FIELDS, Answer, Answerer
 from conceptserve.results import FeedbackReceipt
 
-MAX_AWAITED = 20_000_000  # a decision with no outcome is forgotten after this many later ones
-
 _BUSY_SECONDS = 10
+_CATCH_UP = 10_000  # the most extra decisions that one write forgets, after the window has shrunk
 _OWN_FILES = re.compile(r"feedback-.+\.sqlite(-wal|-shm)?")
 _SCHEMA = """
 PRAGMA journal_mode = WAL;
@@ -36,6 +35,7 @@ CREATE TABLE IF NOT EXISTS decisions (
     input_sha256 TEXT, answer TEXT, outcome TEXT, outcome_time TEXT, correct INTEGER, error REAL);
 CREATE INDEX IF NOT EXISTS by_request ON decisions (request_id, position);
 CREATE INDEX IF NOT EXISTS with_outcome ON decisions (version_id) WHERE outcome IS NOT NULL;
+CREATE TABLE IF NOT EXISTS forgotten AS SELECT 0 AS up_to;
 COMMIT;
 """
 # One statement for all the rows: `executemany` would wait for the interpreter's lock after each.
@@ -57,9 +57,9 @@ UPDATE versions SET (absolute_error, squared_error) = (
 WHERE id = ? AND squared_error < ?
 """
 _TOTALS = """
-SELECT model, version, json_extract(answerer, '$.task') = 'regression',
-    sum(outcomes), sum(correct), total(absolute_error), total(squared_error)
-FROM versions GROUP BY 1, 2, 3 ORDER BY max(id)
+SELECT model, version, sha256, json_extract(answerer, '$.task') = 'regression',
+    outcomes, correct, absolute_error, squared_error
+FROM versions ORDER BY id
 """
 _OUTCOMES = """
 SELECT model, sha256, input_sha256, outcome
@@ -71,10 +71,11 @@ Entry = tuple[str, int, str, list[Answer]]  # request id, index, input's hash, [
 
 
 class Totals(NamedTuple):
-    """Of one version's outcomes."""
+    """Of one bundle's outcomes. Several may have had the same version number."""
 
     model: str
     version: int
+    sha256: str
     is_regression: bool
     outcomes: int
     correct: int
@@ -103,27 +104,60 @@ def entry_of(decision: Mapping[str, Any], answerer: Answerer) -> Entry:
     return decision["request_id"], decision["index"] or 0, decision["input_sha256"], [answer]
 
 
+def read_outcomes(path: Path) -> list[KnownOutcome]:
+    """In the order of their decisions. It changes nothing, so the folder may be read-only."""
+
+    def read(options: str) -> list[KnownOutcome]:
+        uri = f"{path.absolute().as_uri()}?{options}"
+        with closing(sqlite3.connect(uri, _BUSY_SECONDS, uri=True)) as database:
+            rows = database.execute(_OUTCOMES)
+            return [KnownOutcome(a, b, c, json.loads(outcome)) for a, b, c, outcome in rows]
+
+    try:
+        return read("mode=rw")  # unlike "ro", this removes its journal afterwards
+    except sqlite3.OperationalError:
+        if Path(f"{path}-wal").exists():
+            raise
+        return read("immutable=1")  # no server has it open, and this needs no journal
+
+
 class Ledger:
     """One connection, opened on first use. Thread-safe, and any number may share the file.
 
-    Every method may raise sqlite3.Error or OSError.
+    If the file is deleted or moved, it starts a new one. Every method may raise sqlite3.Error or
+    OSError.
     """
 
     def __init__(self, path: Path, durable: bool = False) -> None:
         """If it is `durable`, a change is on the disk when its method returns."""
         self.path, self._durable = path, durable
         self._connection: sqlite3.Connection | None = None
+        self._inode = 0
         self._lock = threading.Lock()
 
-    def add(self, entries: Mapping[Answerer, Sequence[Entry]]) -> None:
+    def add(
+        self, entries: Mapping[Answerer, Sequence[Entry]], window: int, may_grow: bool = True
+    ) -> None:
+        """Forgets the decisions that have no outcome and aren't among the last `window`.
+
+        Unless it `may_grow`, it also forgets as many as it adds, whose pages are then used again.
+        """
+        added = sum(map(len, entries.values()))
         with self._transaction() as database:
             for answerer, own in entries.items():
-                last = database.execute(_ADD, (_id_of(database, answerer), json.dumps(own)))
-                newest = (last.lastrowid or 0) - MAX_AWAITED
+                database.execute(_ADD, (_id_of(database, answerer), json.dumps(own)))
+            newest, done = database.execute(
+                "SELECT (SELECT max(id) FROM decisions), up_to FROM forgotten"
+            ).fetchone()
+            up_to = min(newest - window, done + added + _CATCH_UP)
+            if not may_grow:
+                up_to = max(up_to, min(done + added, newest - added))
+            if up_to > done:
                 database.execute(
                     "DELETE FROM decisions WHERE id > ? AND id <= ? AND outcome IS NULL",
-                    (newest - len(own), newest),
+                    (done, up_to),
                 )
+                database.execute("UPDATE forgotten SET up_to = ?", (up_to,))
 
     def record(
         self, model: str, request_id: str, index: int | None, field: str, outcome: Answer
@@ -147,12 +181,6 @@ class Ledger:
         with self._lock:
             return [Totals(*row) for row in self._connect().execute(_TOTALS)]
 
-    def outcomes(self) -> list[KnownOutcome]:
-        """In the order of their decisions."""
-        with self._lock:
-            rows = self._connect().execute(_OUTCOMES)
-            return [KnownOutcome(a, b, c, json.loads(outcome)) for a, b, c, outcome in rows]
-
     def close(self) -> None:
         with self._lock:
             if self._connection:
@@ -166,6 +194,12 @@ class Ledger:
             yield database
 
     def _connect(self) -> sqlite3.Connection:
+        if self._connection and _inode(self.path) != self._inode:
+            self._connection.close()
+            self._connection = None
+            if not self.path.exists():  # the old file's journal must not be taken for the new one's
+                for suffix in ("shm", "wal"):
+                    Path(f"{self.path}-{suffix}").unlink(missing_ok=True)
         deadline = time.monotonic() + _BUSY_SECONDS
         while self._connection is None:
             with suppress(FileExistsError):  # like the log, it is only for its owner
@@ -174,7 +208,7 @@ class Ledger:
                 self.path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False
             )
             try:
-                if not database.execute("PRAGMA table_info(decisions)").fetchall():
+                if not database.execute("PRAGMA table_info(forgotten)").fetchall():
                     database.executescript(_SCHEMA)
                 database.execute(f"PRAGMA synchronous = {'FULL' if self._durable else 'NORMAL'}")
             except sqlite3.Error as error:
@@ -184,8 +218,15 @@ class Ledger:
                     raise
                 time.sleep(0.01)
             else:
-                self._connection = database
+                self._connection, self._inode = database, _inode(self.path)
         return self._connection
+
+
+def _inode(path: Path) -> int:
+    try:
+        return path.stat().st_ino
+    except FileNotFoundError:
+        return -1
 
 
 def _id_of(database: sqlite3.Connection, answerer: Answerer) -> int:

@@ -4,17 +4,12 @@ import io
 import json
 import logging
 import os
-import sqlite3
 import stat
 import sys
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-
-from conceptserve.decisions.ledger import Entry, Ledger, entry_of, ledger_path
-from conceptserve.decisions.outcomes import Answerer
 
 if sys.platform != "win32":
     import fcntl
@@ -29,20 +24,13 @@ log = logging.getLogger(__name__)
 class DecisionLog:
     """Thread-safe. Records are numbered, so a lost one leaves a gap.
 
-    The file is reopened for each write, so it can be rotated by renaming it. Each record is also
-    entered in the ledger beside it, unless the log is a pipe or a device.
+    The file is reopened for each write, so it can be rotated by renaming it.
     """
 
     def __init__(self, path: Path, count: Callable[[str, int], None]) -> None:
-        """`count` is told how many records were "written", "lost" or "unindexed"."""
+        """`count` is told how many records were "written" or "lost"."""
         self._path, self._count = path, count
         self._open().close()  # so that a bad path fails at startup
-        # /dev/stdout and the like count as files if the stream is redirected to one.
-        is_file = path.is_file() and not (path.match("/dev/*") or path.match("fd/[0-9]*"))
-        self.ledger_path = ledger_path(path) if is_file else None
-        self._ledger = Ledger(self.ledger_path) if self.ledger_path else None
-        self._entries: defaultdict[Answerer, list[Entry]] = defaultdict(list)
-        self._ledger_failing, self._flushing = False, threading.Lock()
         self._writer, self._sequence = os.urandom(8).hex(), 0
         self._pending: list[bytes] = []
         self._pending_bytes = 0
@@ -53,7 +41,7 @@ class DecisionLog:
         self._thread = threading.Thread(target=self._work, name="decisions", daemon=True)
         self._thread.start()
 
-    def add(self, decision: Mapping[str, object], answerer: Answerer | None = None) -> None:
+    def add(self, decision: Mapping[str, object]) -> None:
         with self._lock:
             self._sequence += 1
             if self._pending_bytes > _MAX_PENDING_BYTES:
@@ -64,19 +52,6 @@ class DecisionLog:
             record = {"format_version": 1, **place, **decision}
             self._pending.append(json.dumps(record, separators=(",", ":")).encode() + b"\n")
             self._pending_bytes += len(self._pending[-1])
-            if answerer and self._ledger:
-                self._entries[answerer].append(entry_of(decision, answerer))
-
-    def flush(self) -> None:
-        """Returns once all that was added has been written, or counted as lost."""
-        with self._flushing:
-            with self._lock:
-                lines, self._pending, self._pending_bytes = self._pending, [], 0
-                entries, self._entries = self._entries, defaultdict(list)
-            if lines:
-                self._write(lines)
-            if entries:
-                self._index(entries)
 
     def close(self) -> None:
         self._closed.set()
@@ -88,25 +63,14 @@ class DecisionLog:
 
     def _work(self) -> None:
         while not self._closed.wait(_FLUSH_SECONDS):
-            self.flush()
-        self.flush()
-        if self._ledger:
-            self._ledger.close()
+            self._flush()
+        self._flush()
 
-    def _index(self, entries: Mapping[Answerer, list[Entry]]) -> None:
-        assert self._ledger
-        try:
-            self._ledger.add(entries)
-        except (sqlite3.Error, OSError) as error:
-            self._count("unindexed", sum(map(len, entries.values())))
-            if not self._ledger_failing:
-                message = "new decisions can't take feedback; can't write to %s: %s"
-                log.error(message, self.ledger_path, error)
-            self._ledger_failing = True
-        else:
-            self._ledger_failing = False
-
-    def _write(self, lines: list[bytes]) -> None:
+    def _flush(self) -> None:
+        with self._lock:
+            lines, self._pending, self._pending_bytes = self._pending, [], 0
+        if not lines:
+            return
         try:
             with self._open() as file:
                 _append(file, b"".join(lines))

@@ -37,7 +37,7 @@ class PredictionService:
         self, catalog: Catalog, metrics: Metrics, log: DecisionLog | None, settings: Settings
     ) -> None:
         self._catalog, self._metrics, self._log = catalog, metrics, log
-        self._shadows, self._feedback = Shadows(metrics), FeedbackDesk(catalog, log)
+        self._shadows, self._feedback = Shadows(metrics), FeedbackDesk(catalog, settings, metrics)
         metrics.registry.register(self._feedback)
 
     async def close(self) -> None:
@@ -74,9 +74,11 @@ class PredictionService:
             assert predictor
             body = encode(results, call.id, request.is_batch)
             if self._log:  # only now, so that a call which fails leaves no record
-                answerer = Answerer.of(predictor.bundle)
+                answerer, index = Answerer.of(predictor.bundle), self._feedback.index
                 for decision in decisions(results, request, call.id, predictor):
-                    self._log.add(decision, answerer)
+                    self._log.add(decision)
+                    if index:
+                        index.add(decision, answerer)
             return body
 
         searches = bool(options.get("counterfactual") or options.get("suggestions"))

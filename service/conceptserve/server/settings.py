@@ -66,6 +66,13 @@ class Settings:
     tls_client_ca: Path | None = _flag(None, "Require client certificates signed by these.")
     token_file: Path | None = _flag(None, "Require one of these bearer tokens, one per line.")
     decision_log: Path | None = _flag(None, "Append each prediction to this JSON Lines file.")
+    feedback_window: int | None = _flag(
+        None,
+        "How many of the latest decisions can take feedback, at 150 bytes of disk each. By "
+        "default 20 million, or none if the log is in a network folder; 0 turns feedback off.",
+        min=0,
+        max=10**12,
+    )
     log_format: Literal["auto", "json", "text"] = _flag(
         "auto", "auto is text on a terminal, and otherwise JSON."
     )

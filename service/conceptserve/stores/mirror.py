@@ -7,10 +7,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from pydantic import ValidationError
-
-from conceptserve.bundle.promotions import PROMOTIONS_FILE, Promotions
-from conceptserve.bundle.versions import PIN_FILE, version_number
+from conceptserve.bundle.promotions import POINTER_FILES, Promotions, pointed_at
+from conceptserve.bundle.versions import version_number
 from conceptserve.drafts import draft_in, replacing
 from conceptserve.stores.address import Address
 from conceptserve.stores.downloads import Download, IncompleteError, download
@@ -19,7 +17,6 @@ from conceptserve.stores.layout import Files, Parts, StoredModel, find_stored_mo
 from conceptserve.stores.store import Content, Entry, Store
 
 _CARD = re.compile(r"card-(\d+)\.\w+")
-_POINTERS = (PIN_FILE, PROMOTIONS_FILE)
 
 
 @dataclass(frozen=True)
@@ -75,8 +72,8 @@ class Mirror:
         others = [(*name, file) for file in model.side_files if not _CARD.fullmatch(file)]
         changed = self._read_changed(model, others)
         known = self.side_files | changed
-        named, promotions = _pointed_at(
-            *(known[*name, f][1].data if f in model.side_files else b"" for f in _POINTERS)
+        named, promotions = pointed_at(
+            *(known[*name, f][1].data if f in model.side_files else b"" for f in POINTER_FILES)
         )
         wanted = replace(wanted, named={*wanted.named, *named})
         held, fetched = self._fetch(model, wanted, promotions, outcome, drafts)
@@ -176,7 +173,7 @@ class Mirror:
             path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(path) as draft:
                 draft.write_bytes(content.data)
-            is_needed = file[-1] in _POINTERS  # the other files' bytes need not stay in memory
+            is_needed = file[-1] in POINTER_FILES  # the other files' bytes need not stay in memory
             self.side_files[file] = entry, content if is_needed else content._replace(data=b"")
 
     def _remove_others(self, folder: Parts, kept: set[str], only_versions: bool = False) -> None:
@@ -186,14 +183,3 @@ class Mirror:
                 self.side_files.pop((*folder, path.name), None)
                 with draft_in(self.folder.parent) as removed:  # so that it vanishes all at once
                     path.rename(removed)
-
-
-def _pointed_at(pin: bytes, promotions: bytes) -> tuple[set[int], Promotions]:
-    """The versions that these files name, and the second file as it was read."""
-    named = {version_number(pin.decode("utf-8-sig", "replace").strip())}
-    try:
-        found = Promotions.model_validate_json(promotions.decode("utf-8-sig", "replace"))
-    except ValidationError:  # there is none, or whoever reads the copy will say what is wrong
-        found = Promotions()
-    named |= {*found.aliases.values(), found.candidate.version if found.candidate else 0}
-    return named - {0}, found

@@ -2,9 +2,11 @@
 
 import uuid
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 from conceptserve.bundle.manifest import MANIFEST_FILE
+from conceptserve.bundle.promotions import free_numbers
 from conceptserve.bundle.versions import version_number
 from conceptserve.stores.address import Address
 from conceptserve.stores.failures import ConflictError, StoreError
@@ -43,8 +45,10 @@ def upload(store: Store, bundle: Path, model: Address) -> Address:
 
 def _claim(store: Store, model: Address) -> Address:
     """The number is above that of any folder, even one that is still being uploaded."""
-    last = max((version_number(parts[0]) for parts in store.entries(model)), default=0)
-    for number in range(last + 1, min(last + 1 + _MAX_CLAIMS, 2**32)):
+    entries = store.entries(model)
+    last = max((version_number(parts[0]) for parts in entries), default=0)
+    free = free_numbers(last, lambda f: store.read(model / f).data if (f,) in entries else b"")
+    for number in filter(lambda number: number < 2**32, islice(free, _MAX_CLAIMS)):
         with suppress(ConflictError):
             store.write(model / number / CLAIM_FILE, uuid.uuid4().hex.encode(), "create")
             return model / number

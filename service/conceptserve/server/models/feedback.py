@@ -10,9 +10,9 @@ from contextlib import suppress
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from conceptserve.decisions.indexing import Index, why_no_index
 from conceptserve.decisions.ledger import Ledger, Totals
 from conceptserve.decisions.outcomes import Answer
-from conceptserve.decisions.writing import DecisionLog
 from conceptserve.errors import (
     InvalidInputError,
     NotFoundError,
@@ -24,7 +24,10 @@ from conceptserve.protocol.feedback_requests import check_feedback_size
 from conceptserve.protocol.headers import REQUEST_ID_PATTERN
 from conceptserve.results import FeedbackReceipt
 from conceptserve.server.models.catalog import Catalog
+from conceptserve.server.models.versions import LoadedVersions
+from conceptserve.server.settings import Settings
 from conceptserve.server.telemetry.calls import Call
+from conceptserve.server.telemetry.metrics import Metrics
 from conceptserve.v1 import prediction_pb2 as pb
 
 _MAX_CALLS = 256
@@ -48,9 +51,17 @@ class FeedbackDesk(Collector):
     they survive a restart and every worker reports the same ones.
     """
 
-    def __init__(self, catalog: Catalog, decisions: DecisionLog | None) -> None:
-        self._catalog, self._decisions = catalog, decisions
-        path = decisions.ledger_path if decisions else None
+    def __init__(self, catalog: Catalog, settings: Settings, metrics: Metrics) -> None:
+        """Any decision log must exist already. Each decision is to be added to `index`."""
+        self._catalog = catalog
+        decisions, window = settings.decision_log, settings.feedback_window
+        self._obstacle = why_no_index(decisions, window)
+        self.index = None
+        if decisions and not self._obstacle:
+            self.index = Index(decisions, window, metrics.count_decisions)
+        elif decisions:
+            log.info("feedback is off, since this server %s", self._obstacle)
+        path = self.index.path if self.index else None
         # Two connections, so that a scrape never waits for a write.
         self._writer = Ledger(path, durable=True) if path else None
         self._reader = Ledger(path) if path else None
@@ -58,7 +69,8 @@ class FeedbackDesk(Collector):
         self._calls = 0
 
     async def receive(self, request: pb.FeedbackRequest, call: Call) -> pb.FeedbackResponse:
-        self._require_ledger()
+        if self._obstacle:
+            raise InvalidInputError(f"got feedback, but this server {self._obstacle}")
         self._catalog.model(request.model, call)
         index = request.index if request.HasField("index") else None
         arguments = call.model, request.request_id, index, *_outcome(request, call)
@@ -102,26 +114,18 @@ class FeedbackDesk(Collector):
         """Call once no requests remain. It waits for a write in progress."""
         self._thread.shutdown()
         ledgers, self._reader = (self._writer, self._reader), None
+        if self.index:
+            self.index.close()
         for ledger in filter(None, ledgers):
             ledger.close()
-
-    def _require_ledger(self) -> None:
-        if not self._writer:
-            has = "a decision log that isn't a file" if self._decisions else "no decision log"
-            raise InvalidInputError(
-                f"got feedback, but this server has {has}, and so can't keep it; start it with "
-                "--decision-log FILE"
-            )
 
     def _record(
         self, model: str, request_id: str, index: int | None, field: str, outcome: Answer
     ) -> FeedbackReceipt:
-        assert self._decisions
+        assert self.index
         assert self._writer
         try:
-            with suppress(NotFoundError):
-                return self._writer.record(model, request_id, index, field, outcome)
-            self._decisions.flush()
+            self.index.flush()  # first, or an earlier decision with this id would get the outcome
             return self._writer.record(model, request_id, index, field, outcome)
         except (sqlite3.Error, OSError) as error:
             log.error("can't keep an outcome in %s: %s", self._writer.path, error)
@@ -133,10 +137,21 @@ class FeedbackDesk(Collector):
         """Of the versions that are still in the directory, so that the series don't pile up."""
         with suppress(sqlite3.Error, OSError):  # the next write logs the reason
             if (reader := self._reader) and reader.path.exists():
-                served = {name: model.versions for name, model in self._catalog.models.items()}
-                latest = {(one.model, one.version): one for one in reader.totals()}
-                return [one for one in latest.values() if one.version in served.get(one.model, ())]
+                models = self._catalog.models
+                latest = {
+                    (one.model, one.version): one
+                    for one in reader.totals()
+                    if one.model in models and _is_served(one, models[one.model])
+                }
+                return latest.values()
         return []
+
+
+def _is_served(totals: Totals, model: LoadedVersions) -> bool:
+    """A bundle that reuses a number doesn't inherit the old one's figures."""
+    if loaded := model.loaded.get(totals.version):
+        return loaded.bundle.sha256 == totals.sha256
+    return totals.version in model.versions
 
 
 def _outcome(request: pb.FeedbackRequest, call: Call) -> tuple[str, Answer]:
