@@ -1,4 +1,4 @@
-"""Headless Chromium and Firefox, for the explorer's tests. Each test runs in both."""
+"""Headless Chromium and Firefox, for the explorer's tests. A test runs in both by default."""
 
 import os
 import shutil
@@ -39,24 +39,33 @@ _FAILED_CALLS = ("status of 4", "status of 503", "net::ERR_")
 
 expect.set_options(timeout=30_000)
 
+# For what depends on the model and not on the browser. Firefox is about twice as slow to drive.
+in_one_browser = pytest.mark.parametrize("browser", ["chromium"], indirect=True, scope="module")
+
 
 @pytest.fixture(scope="module", params=list(_PROGRAMS))
-def browser(request):
+def browser(request, tmp_path_factory):
     if not (program := next(filter(None, map(shutil.which, _PROGRAMS[request.param])), None)):
         pytest.skip(f"no {request.param} is on PATH")
     with sync_playwright() as playwright:
-        yield launch(playwright, request.param, program)
+        downloads = tmp_path_factory.mktemp("downloads")
+        launched = launch(playwright, request.param, program, downloads)
+        launched.downloads = downloads  # Playwright reports none from Firefox, so tests look here
+        yield launched
 
 
-def launch(playwright, name, program):
+def launch(playwright, name, program, downloads):
+    options = {"executable_path": program, "downloads_path": downloads}
     if name == "chromium":
-        return playwright.chromium.launch(executable_path=program, args=_QUIET_CHROMIUM)
+        return playwright.chromium.launch(args=_QUIET_CHROMIUM, **options)
+    folder = {"browser.download.folderList": 2, "browser.download.dir": str(downloads)}
+    # From 1.65, Playwright sends a command that Firefox ESR 153 doesn't know.
     return playwright.firefox.launch(
         channel="moz-firefox",  # a stock Firefox, driven by WebDriver BiDi
-        executable_path=program,
-        firefox_user_prefs=_QUIET_FIREFOX,
+        firefox_user_prefs=_QUIET_FIREFOX | folder,
         # Without this, a release build ignores services.settings.server.
         env=os.environ | {"MOZ_REMOTE_SETTINGS_DEVTOOLS": "1"},
+        **options,
     )
 
 

@@ -3,19 +3,21 @@
 # ruff: noqa: F811
 
 import json
+from contextlib import suppress
 
 import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
 import loan_models
-from browsers import HOSTILE, amounts, browser, retype, visit  # noqa: F401
+from browsers import HOSTILE, amounts, browser, in_one_browser, retype, visit  # noqa: F401
 from conceptserve import load
 from conceptserve.inputs.images import encode_image
 from conceptserve.server.transports.http.explorer import page_files
-from servers import edit_manifest, fetch, serving
+from servers import edit_manifest, eventually, fetch, serving
 
 
+@in_one_browser
 def test_every_family_shows_a_sum_that_adds_up_and_fits_a_phone(visit, server, client, name):
     page = visit(server, name, width=340)
     page.locator("button.step").first.click()
@@ -201,7 +203,9 @@ def test_names_from_the_data_are_escaped(visit, bundle_copy):
         assert page.locator("main img").count() == 0
 
 
-def test_a_token_is_asked_for_and_the_card_opens_with_or_without_one(visit, directory, tmp_path):
+def test_a_token_is_asked_for_and_the_card_opens_with_or_without_one(
+    browser, visit, directory, tmp_path
+):
     (directory / "fashion/card-1.html").write_text("<h1>The card</h1>")
     (tmp_path / "tokens").write_text(token := "0123456789abcdef")
     with serving(directory) as server:
@@ -211,6 +215,7 @@ def test_a_token_is_asked_for_and_the_card_opens_with_or_without_one(visit, dire
         expect(opened.value.locator("h1")).to_have_text("The card")
         policy = fetch(server, "/explorer/models/fashion/card").headers["Content-Security-Policy"]
         assert "sandbox" in policy
+        (directory / "penguins/card-1.html").unlink(missing_ok=True)
         (directory / "penguins/card-1.html").symlink_to(tmp_path / "tokens")
         assert fetch(server, "/explorer/models/penguins/card").status == 404
     with serving(directory, token_file=tmp_path / "tokens") as server:
@@ -220,9 +225,13 @@ def test_a_token_is_asked_for_and_the_card_opens_with_or_without_one(visit, dire
         expect(page.locator("#problem")).to_contain_text("know that token")
         page.get_by_label("Token").fill(token)
         page.keyboard.press("Enter")
-        with page.expect_download() as saved:
-            page.get_by_role("link", name="Model card").click()
-        assert saved.value.path().read_text() == "<h1>The card</h1>"
+        page.get_by_role("link", name="Model card").click()
+
+        def saved():
+            with suppress(FileNotFoundError):  # a download is renamed when it is complete
+                return [file.read_text() for file in browser.downloads.iterdir()]
+
+        eventually(lambda: saved() == ["<h1>The card</h1>"])
 
 
 def test_the_page_is_small_and_has_a_strict_content_security_policy(server):

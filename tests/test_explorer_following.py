@@ -183,7 +183,7 @@ def test_a_call_that_hangs_times_out_and_can_be_tried_again(visit, directory, mo
             eventually(lambda: batches)
             page.evaluate("expire()")
             expect(page.locator(".answer [role=alert]")).to_contain_text("within 15 seconds")
-        page.locator(".answer").get_by_role("button", name="Try again").click()
+            page.locator(".answer").get_by_role("button", name="Try again").click()
         answered(page)
 
     with socket.create_server(("127.0.0.1", port_of(server))):  # it never answers

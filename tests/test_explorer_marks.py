@@ -6,10 +6,11 @@ import json
 
 from playwright.sync_api import expect
 
-from browsers import browser, visit  # noqa: F401
+from browsers import browser, in_one_browser, visit  # noqa: F401
 from servers import edit_manifest, serving
 
 
+@in_one_browser
 def test_only_model_labelled_concepts_have_the_tag(visit, directory):
     bundle = directory / "fashion" / "1"
     concepts = json.loads((bundle / "manifest.json").read_text())["concepts"]

@@ -8,7 +8,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect
 
-from browsers import HOSTILE, amounts, browser, visit  # noqa: F401
+from browsers import HOSTILE, amounts, answered, browser, visit  # noqa: F401
 from conceptserve import load
 from conceptserve.inputs.raw import RawInput
 from servers import edit_manifest, serving
@@ -109,9 +109,10 @@ def test_a_file_keeps_its_line_ends_until_it_is_edited(opened, terms_of):
     expect(page.locator(".marked")).to_contain_text("😀")
     assert page.locator(".marked").text_content() == text
     assert_marks(page, text, terms_of("linear", text))
-    with page.expect_request("**/*:predict*") as sent:
+    with page.expect_response("**/*:predict*"):
         page.get_by_role("button", name="Explain").click()
-    assert sent.value.post_data_json["input"] == {"text": text}
+    assert answered(page).locator(".marked").text_content() == text
+    assert_marks(page, text, terms_of("linear", text))
 
     edited = text.replace("\r", "") + "Careless staff."
     send(page, edited)
@@ -153,7 +154,12 @@ def test_terms_and_overlapping_passages_light_each_other_up(opened, terms_of):
     for reach in ("hover", "focus"):
         for rank, term in enumerate(terms):
             getattr(steps.nth(rank), reach)()
+            expect(page.locator(f"mark.lit[data-terms~='{term.concept_id}']").first).to_be_visible()
+            expect(page.locator(f"mark.lit:not([data-terms~='{term.concept_id}'])")).to_have_count(
+                0
+            )
             assert "".join(page.locator("mark.lit").all_text_contents()) == passage(REVIEW, term)
+        page.mouse.move(0, 0)  # or it lights a term again whenever the page is laid out
 
     marks = page.locator(".marked mark[data-terms*=' ']")
     ids = marks.first.get_attribute("data-terms").split()
@@ -185,7 +191,9 @@ def test_a_passage_is_marked_for_or_against_by_the_sum_of_its_terms(opened, term
 
 def test_a_long_text_is_folded_between_its_passages(opened, terms_of):
     page, filler = opened("linear"), "Lorem 😀 ipsum dolor\n" * 500
-    send(page, text := f"{filler}The soup was stale. {filler}Our waiter was rude. {filler}")
+    text = f"{filler}The soup was stale. {filler}Our waiter was rude. {filler}"
+    pick(page, text.encode())  # far faster than typing it
+    expect(page.locator(".marked")).to_contain_text("Lorem")
     assert_marks(page, text, terms_of("linear", text))
     assert len(page.locator(".marked").text_content()) < 2000
     page.locator(".marked mark").last.click()

@@ -20,7 +20,7 @@ class RequestError extends Error {
 // Returns the reply's body. The time limit covers that too, since a server may hang partway.
 async function send(path, body) {
   const headers = token() ? { Authorization: `Bearer ${token()}` } : {};
-  const seconds = SECONDS + Math.floor((body?.size ?? 0) / BYTES_A_SECOND);
+  const seconds = SECONDS + Math.floor((body?.size ?? body?.length ?? 0) / BYTES_A_SECOND);
   const stop = new AbortController();
   const timer = setTimeout(() => stop.abort(), 1000 * seconds);
   let reply, content;
@@ -58,8 +58,8 @@ export async function openModel(listed, isStillServed) {
     concepts: model.concepts.map((concept, id) => ({ ...concept, ...details.concepts[id] })),
     columns: (model.table?.columns ?? []).map((column, index) => ({ ...column, ...details.columns[index] })),
     async predict(request) {
-      const body = new Blob([JSON.stringify(request)], { type: "application/json" });
-      const [reply, isServed] = await Promise.all([json(`v1/${path}:predict${version}`, body), isStillServed()]);
+      const asking = json(`v1/${path}:predict${version}`, JSON.stringify(request));
+      const [reply, isServed] = await Promise.all([asking, isStillServed()]);
       if (!isServed) throw new RequestError(0, "The server’s model has changed.");
       return reply;
     },
