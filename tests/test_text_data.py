@@ -248,3 +248,13 @@ def test_a_cbm_learns_from_phrases_alone(reviews, tmp_path):
     # A labeller with random weights knows no meanings, but the concepts must follow its labels.
     assert manifest.metrics["val_phrase_fit/Careless staff."] > 0.5
     assert "test_phrase_auc/Careless staff." in manifest.metrics
+
+
+def test_a_language_without_spaces_is_explained(capsys):
+    from conceptserve_training.inputs.texts.tokenizing import words_spec
+
+    texts = [f"อาหารอร่อย{chr(0xE01 + index)}" for index in range(20)]
+    with pytest.raises(InvalidInputError, match="If the language has no spaces"):
+        words_spec(texts)
+    words_spec([*texts, "มาก", "มาก"])
+    assert "91% of the words are too rare" in "".join(capsys.readouterr())

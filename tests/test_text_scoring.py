@@ -84,6 +84,13 @@ def test_a_mistyped_file_name_is_not_classified(text_models, given):
     assert "no such file or folder" in result.stderr
 
 
+def test_a_text_may_begin_with_a_brace_but_a_mistyped_row_is_refused(text_models):
+    given = ["{name} was rude.", "{review: rude}", '{"review": "rude']
+    text, *rows = lines(predict(text_models / "linear", *given, "--json"))
+    assert (text["input"], "error" in text) == (given[0], False)
+    assert ["not valid JSON" in row["error"]["message"] for row in rows] == [True, True]
+
+
 @pytest.mark.parametrize("suffix", [".csv", ".parquet", ".jsonl"])
 def test_a_table_is_scored_with_its_passages(text_models, suffix):
     texts = ["  The soup, \r\nwas stale.", "", "=We sat down"]

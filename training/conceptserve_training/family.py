@@ -149,6 +149,7 @@ class Family(nn.Module, ABC):
 
     temperature: Tensor
     caches_features = False  # whether `encode` is costly enough to keep its results
+    sums_tokens = False  # whether it only reads the sum of a text's token vectors
     patch_window = 1  # the side of a patch, in cells of the similarity map
     default_folds = 0  # of the cross-validation, unless the recipe sets them
 

@@ -15,6 +15,8 @@ from conceptserve.tables import table as tables
 
 # One word with a slash or a suffix. Anything else needs a known suffix to be taken for a file.
 _FILE_NAME = re.compile(r"\S*[/\\]\S*|\S+\.[A-Za-z][A-Za-z0-9]{0,7}")
+# Perhaps a mistyped one. "{name} lost a card" is a text.
+_JSON_ROW = re.compile(r"""\s*\{(\s*["'].*|.*\}\s*)""", re.DOTALL)
 
 
 class TextInputReader(InputReader):
@@ -38,7 +40,7 @@ class TextInputReader(InputReader):
             yield from self._folder(Path(argument))
         elif suffix == ".txt" and S_ISREG(mode) and not self._expects_tables:
             yield Item(argument, _file_text(Path(argument)))
-        elif argument.lstrip().startswith("{") or (suffix in ROW_SUFFIXES and S_ISREG(mode)):
+        elif _JSON_ROW.fullmatch(argument) or (suffix in ROW_SUFFIXES and S_ISREG(mode)):
             yield from map(self._with_text, super()._read(argument))
         elif S_ISREG(mode):
             raise self._ambiguous(argument, "it is a file, but not a .txt file or a table")

@@ -19,6 +19,7 @@ from conceptserve_training.data.ragged_array import RaggedArray
 Split = Literal["train", "val", "test"]
 
 LABEL_SEPARATOR = "\x1f"  # before each name in an example's label, if it comes from several columns
+_ORDINARY_TOKENS = 512
 
 SPLIT_NAMES: dict[str, Split] = {
     **dict.fromkeys(["train", "training"], "train"),
@@ -88,6 +89,13 @@ class Encoded:
     def sample(self, most: int, seed: int | np.random.Generator = 0) -> np.ndarray:
         """The sorted indices of all examples or, if there are too many, of a random sample."""
         return np.sort(np.random.default_rng(seed).permutation(len(self))[:most])
+
+    def ordinary_rows(self) -> np.ndarray:
+        """The indices of all examples but unusually long texts, which would slow down a check."""
+        if not isinstance(self.inputs, RaggedArray):
+            return np.arange(len(self))
+        sizes = self.inputs.sizes
+        return np.flatnonzero(sizes <= max(np.median(sizes), _ORDINARY_TOKENS))
 
     def sha256(self, index: int) -> str:
         content = self.examples[index].content

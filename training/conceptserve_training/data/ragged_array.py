@@ -15,7 +15,7 @@ class RaggedArray(DiskArray):
     def __init__(self, shapes: np.ndarray, dtype: str) -> None:
         """`shapes` is rows × 2."""
         self.shapes, self.sizes = shapes, shapes.prod(1)
-        self._starts = self.sizes.cumsum() - self.sizes
+        self._starts, self._numbers = self.sizes.cumsum() - self.sizes, np.arange(len(shapes))
         super().__init__((int(self.sizes.sum()),), dtype)
         self.shape = (len(shapes), *shapes.max(0, initial=0).tolist())
 
@@ -27,7 +27,7 @@ class RaggedArray(DiskArray):
         return array
 
     def __getitem__(self, index: Any) -> np.ndarray:
-        rows = np.arange(len(self))[index]
+        rows = self._numbers[index]
         if not rows.size:
             return np.zeros((0, *self.shape[1:]), self._array.dtype)
         values = np.array(stacked(list(map(self._row, rows))) if rows.ndim else self._row(rows))
@@ -35,7 +35,7 @@ class RaggedArray(DiskArray):
         return values
 
     def __setitem__(self, index: Any, values: np.ndarray) -> None:
-        for row, padded in zip(np.arange(len(self))[index], values, strict=True):
+        for row, padded in zip(self._numbers[index], values, strict=True):
             own = self._row(row)
             own[:] = padded[: own.shape[0], : own.shape[1]]
         self._release()

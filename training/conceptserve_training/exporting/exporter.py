@@ -84,12 +84,14 @@ def export_bundle(
         groundings = with_spans(model, feed, groundings)
 
     graph = ServedGraph(model.cpu(), statistics.novelty.cpu())
-    chosen = random.integers(len(val), size=sum(BATCH_SIZES))
+    ordinary = val.ordinary_rows()
+    chosen = ordinary[random.integers(len(ordinary), size=sum(BATCH_SIZES))]
     held_out = val.inputs[chosen]
     synthetic = kind.synthetic_inputs(_REPLAYED, random)
     # Each concept's strongest example is checked too. For a prototype that is the image it was
     # copied from, where the distance is zero and rounding matters most.
-    sources = sorted({g[0].example for g in groundings if g and g[0].example is not None})
+    strongest = [g[0].example for g in groundings if g and g[0].example is not None]
+    sources = np.intersect1d(np.array(strongest, int), train.ordinary_rows()).tolist()
     replayed = val.inputs[chosen[:_REPLAYED]] if exemplars else synthetic
     samples = [val.examples[row] for row in chosen[:_REPLAYED]] if exemplars else []
     expected = graph.run(replayed)

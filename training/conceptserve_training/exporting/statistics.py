@@ -97,6 +97,7 @@ class DataStatistics:
 
     def _batches(self, name: Split) -> Iterator[tuple[Tensor, Evidence]]:
         inputs, device = self._feed.dataset.splits[name].inputs, self._model.device
-        for rows in torch.from_numpy(self._rows[name]).split(32):
+        batches = torch.from_numpy(self._rows[name]).split(32)
+        for rows in (piece for batch in batches for piece in self._feed.pieces(name, batch)):
             raw = torch.from_numpy(inputs[rows.numpy()]).to(device)
             yield raw, self._model.evidence(self._feed.take(name, rows))

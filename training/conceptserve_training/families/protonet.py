@@ -44,6 +44,7 @@ class ProtoNet(TrunkFamily):
     input_kinds = ("image", "text")
     tasks = ("classification",)  # each centroid is a class
     takes_weights = False
+    sums_tokens = True
     recipe_type = ProtoNetRecipe
     recipe: ProtoNetRecipe
 

@@ -1,7 +1,7 @@
 """Batches of what a family's `evidence` takes. Costly frozen features are computed only once."""
 
 import zlib
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -28,6 +28,8 @@ _VALUES_PER_BATCH = 2**21  # about 14 photos; keeps a backbone's activations sma
 _VALUES_PER_GPU_BATCH = 2**24  # about 110 photos, since a GPU is mostly idle with fewer
 _MAX_BATCH = 256
 _TOKENS_ON_CPU, _TOKENS_ON_GPU = (128, 2048), (4096, 32_768)  # a batch's padding, and its total
+_LONG = 256  # tokens; a batch with a longer text is taken in pieces
+_PIECE_ON_CPU, _PIECE_ON_GPU = 8192, 32_768  # tokens, with their padding
 _LENGTH_NOISE = 0.15  # so that a text has other neighbours in each epoch
 
 
@@ -44,6 +46,7 @@ class Encoder(Protocol):
     """What a feed needs from a Family."""
 
     caches_features: bool
+    sums_tokens: bool
 
     @property
     def device(self) -> torch.device: ...
@@ -110,6 +113,8 @@ class Feed:
         return [split for split in self.dataset.splits if split != "train"]
 
     def take(self, split: Split, indices: Tensor, view: int = 0) -> Tensor:
+        if self._model.sums_tokens and len(pieces := self.pieces(split, indices)) > 1:
+            return torch.cat([self.take(split, one, view).sum(1, keepdim=True) for one in pieces])
         stored = self._reader.take(*self._reading(split, indices, view))
         stored = stored.to(self._device, non_blocking=True)
         if self._caches:
@@ -117,8 +122,23 @@ class Feed:
         with nullcontext() if self._is_tuning else torch.no_grad():
             return self._model.encode(self._augment(stored) if view and self._augment else stored)
 
+    def pieces(self, split: Split, indices: Tensor) -> Sequence[Tensor]:
+        """These examples in order, divided where a long text's padding would fill the memory."""
+        if not isinstance(inputs := self.dataset.splits[split].inputs, RaggedArray):
+            return [indices]
+        most = _PIECE_ON_CPU if self._device.type == "cpu" else _PIECE_ON_GPU
+        starts, longest = [0], 0
+        for place, size in enumerate(inputs.sizes[indices.cpu().numpy()].tolist()):
+            longest, count = max(longest, size), place + 1 - starts[-1]
+            if count > 1 and longest > _LONG and count * longest > most:
+                starts.append(place)
+                longest = size
+        return indices.tensor_split(starts[1:])
+
     def expect_batch(self, indices: Tensor) -> None:
         """Starts reading the examples that a later call of `batch` will take."""
+        if len(self.pieces("train", indices)) > 1:
+            return
         for view, part in self._views_of(indices):
             self._reader.start(*self._reading("train", part, view))
 

@@ -2,13 +2,14 @@
 
 import math
 import zlib
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from conceptserve.errors import ConceptServeError
-from conceptserve_training.distributed import Share
+from conceptserve_training.distributed import SINGLE_PROCESS, Share
 from conceptserve_training.family import Family, Stage
 from conceptserve_training.inputs.feed import Batch, Feed
 
@@ -46,17 +47,16 @@ class StageOptimizer:
         """Takes one step, and returns the weighted losses on this rank's share of the batch."""
         ranks = self._feed.ranks
         share = ranks.share(self._stage.draw() if self._stage.draw else indices)
-        losses = self._objective(self._batch(share, number))
         for group in self._optimizer.param_groups:
             group["lr"] = group["peak"] * _rate(number, self._steps)
         self._optimizer.zero_grad()
-        (share.weight * losses.sum()).backward()
+        losses = self._backward(share, number)
         if self._stage.tunes_encoder:  # one large step can undo a transformer's pretraining
             nn.utils.clip_grad_norm_(self._parameters.values(), 1)
         self._optimizer.step()
         if ranks.count > 1:  # ranks with larger shares may have drawn more random numbers
             torch.set_rng_state(ranks.broadcast(torch.get_rng_state))
-        return dict(zip(self._stage.loss_weights, losses.detach(), strict=True))
+        return dict(zip(self._stage.loss_weights, losses, strict=True))
 
     def moments(self) -> dict[str, Tensor]:
         return {
@@ -64,6 +64,20 @@ class StageOptimizer:
             for name, parameter in self._parameters.items()
             for kind, moment in self._optimizer.state.get(parameter, {}).items()
         }
+
+    def _backward(self, share: Share, step: int) -> Tensor:
+        """Long texts are taken in pieces, whose gradients add up. A drawn batch stays whole."""
+        whole, objective, losses = share.indices, self._objective, []
+        pieces = [whole] if self._stage.draw else self._feed.pieces("train", whole)
+        parallel = objective if isinstance(objective, DistributedDataParallel) else None
+        for piece in pieces:
+            # The ranks exchange gradients only once, as they may have different numbers of pieces.
+            with parallel.no_sync() if parallel and piece is not pieces[-1] else nullcontext():
+                own = share if len(pieces) == 1 else SINGLE_PROCESS.share(piece)
+                loss = objective(self._batch(own, step)) * (len(piece) / len(whole))
+                (share.weight * loss.sum()).backward()
+            losses.append(loss.detach())
+        return torch.stack(losses).sum(0)
 
     def _batch(self, share: Share, step: int) -> Batch:
         if (ranks := self._feed.ranks).count == 1:

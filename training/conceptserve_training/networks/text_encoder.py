@@ -3,8 +3,6 @@
 import json
 import math
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,6 +17,7 @@ from conceptserve.inputs.texts import TextReader
 from conceptserve_training import progress
 from conceptserve_training.networks.backbones import BackboneRecipe
 from conceptserve_training.networks.phrases import phrases
+from conceptserve_training.networks.quiet_loading import quiet_loading
 from conceptserve_training.networks.trunks import Trunk
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -41,7 +40,7 @@ def from_pretrained(kind: Any, source: str, **options: Any) -> Any:
     """Loads one part of a model with a class of transformers. No code of the model's is run."""
     name, _, revision = (source, "", "") if Path(source).exists() else source.partition("@")
     try:
-        with _quiet():
+        with quiet_loading():
             revision = revision or _REVISIONS.get(name, "main")
             return kind.from_pretrained(name, revision=revision, trust_remote_code=False, **options)
     except Exception as error:  # the hub's and its HTTP client's errors share no base
@@ -183,19 +182,3 @@ def _token_roles(spec: TextSpec, count: int) -> tuple[Tensor, Tensor]:
         if _SENTENCE_END.fullmatch(token):
             ends[index + 1] = 1
     return is_word, ends
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Its reports list the weights that an encoder doesn't use, and look like errors."""
-    from transformers.utils import logging
-
-    level, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(level)
-        if had_bars:
-            logging.enable_progress_bar()

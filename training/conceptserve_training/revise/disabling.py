@@ -157,7 +157,7 @@ def _sample(
     """Returns the head's inputs for a sample of the split, and the old head's logits."""
     manifest = predictor.bundle.manifest
     rows = data.sample(max_examples_in_memory(manifest))
-    inputs = data.inputs if len(rows) == len(data) else data.inputs[rows]
+    inputs = data.inputs if len(rows) == len(data) else data.subset(rows).inputs
     outputs = _outputs(predictor, inputs, off, f"concepts: {name}")
     activations = outputs[ACTIVATIONS]
     if name == "train" and manifest.provenance.recipe.get("mode") == "independent":

@@ -11,7 +11,7 @@ from conceptserve.predictor import Predictor
 from conceptserve.tables.cells import canonical
 from conceptserve_training import progress
 from conceptserve_training.data.dataset import Encoded
-from conceptserve_training.evaluation.outputs import all_outputs, max_examples_in_memory
+from conceptserve_training.evaluation.outputs import Inputs, all_outputs, max_examples_in_memory
 from conceptserve_training.inputs.encoding import encode
 from conceptserve_training.inputs.registry import input_kind
 from conceptserve_training.targets.target import Target
@@ -43,8 +43,8 @@ def likeness(old: Bundle, new: Bundle, train: Encoded, target: Target) -> np.nda
             f"recognised: {' '.join(str(error).splitlines()[:2])}"
         )
         return np.zeros((len(before.concepts), len(after.concepts)))
-    was = _responses(old, as_before[:], "earlier concepts")
-    now = _responses(new, train.inputs[rows], "new concepts")
+    was = _responses(old, as_before, "earlier concepts")
+    now = _responses(new, train.subset(rows).inputs, "new concepts")
     scores: np.ndarray = _units(was.activations).T @ _units(now.activations)
     is_same = scores >= (
         MIN_CORRELATION if after.term_order == "contribution" else _MIN_FOR_CONDITIONS
@@ -79,7 +79,7 @@ def _same_place(
     return float((np.abs(was.peaks[rows, i] - now.peaks[rows, j]) <= near).all(1).mean())
 
 
-def _responses(bundle: Bundle, inputs: np.ndarray, title: str) -> _Responses:
+def _responses(bundle: Bundle, inputs: Inputs, title: str) -> _Responses:
     manifest = bundle.manifest
     outputs = all_outputs(Predictor(bundle, "cpu"), inputs, title)
     peaks = None

@@ -8,6 +8,7 @@ each phrase alone, so that a prototype's own words suit its class. The prototype
 from the training texts, and the head is fitted to the copies. Its weights are never negative.
 """
 
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from scipy.optimize import linear_sum_assignment
 from sklearn.cluster import KMeans
+from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor, nn
 
 from conceptserve.bundle.manifest import ConceptSpec
@@ -115,7 +117,10 @@ class TextProtoPNet(TrunkFamily):
             batches = (feed.take("train", part) for part in parts)
             points = torch.cat(list(map(self._phrases_of, batches))).unique(dim=0)
             slots = (self.owners == label).nonzero()[: len(points), 0]
-            clusters = KMeans(len(slots), random_state=self.recipe.seed).fit(points.cpu().numpy())
+            clusters = KMeans(len(slots), random_state=self.recipe.seed)
+            # A few short texts may have fewer distinct phrases than their class has prototypes.
+            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+                clusters.fit(points.cpu().numpy())
             centres = torch.from_numpy(clusters.cluster_centers_).to(points)
             self.prototypes[slots] = in_equal_halves(centres, self.trunk.width)
 

@@ -1,8 +1,8 @@
 """Scoring pictures against phrases with SigLIP (Zhai et al., 2023) or a similar model."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -16,6 +16,7 @@ from conceptserve.drafts import replacing
 from conceptserve.errors import ConceptServeError, InvalidInputError, listed, quoted
 from conceptserve_training import progress
 from conceptserve_training.inputs.feature_cache import cache_folder
+from conceptserve_training.networks.quiet_loading import quiet_loading
 
 # The commits that are downloaded by default, so that the same command gives the same labels.
 _REVISIONS = {
@@ -102,7 +103,7 @@ class ImageTextModel:
         transformers = _transformers()
         options = {"revision": self._revision or "main", "trust_remote_code": False}
         # Loading may draw random numbers, and a run must not depend on what was cached.
-        with torch.random.fork_rng(devices=[]), _quietly(transformers.logging):
+        with torch.random.fork_rng(devices=[]), quiet_loading():
             try:
                 processor = transformers.AutoProcessor.from_pretrained(self._name, **options)
                 model, report = transformers.AutoModel.from_pretrained(
@@ -152,20 +153,6 @@ def _transformers() -> Any:
             f"scoring phrases needs {error.name}; in the checkout, run `pip install '.[phrases]'`"
         ) from error
     return transformers
-
-
-@contextmanager
-def _quietly(logging: Any) -> Iterator[None]:
-    """SigLIP's own configuration draws warnings that a user can do nothing about."""
-    level, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(level)
-        if has_bars:
-            logging.enable_progress_bar()
 
 
 def _fastest_dtype(device: str) -> torch.dtype:

@@ -8,6 +8,7 @@ from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from conceptserve.bundle.manifest import TextSpec
 from conceptserve.errors import InvalidInputError
+from conceptserve_training import progress
 
 if TYPE_CHECKING:
     from conceptserve_training.networks.backbones import BackboneRecipe
@@ -17,6 +18,11 @@ _UNKNOWN_WORD = "[UNK]"  # its id is 0
 _WINDOW, _OVERLAP = 128, 16  # sentence models are trained on texts of about this many tokens
 _MAX_WORDS = 50_000
 _MIN_TEXTS = 2  # for a word to be kept
+_MIN_KNOWN = 0.25  # the share of the texts' words that are kept, below which training warns
+_NEEDS_SPACES = (
+    "If the language has no spaces, as Thai has none, put them between the words, or train "
+    "another family with a multilingual --backbone"
+)
 _WORD_OR_MARK = Regex(r"\w+(?:'\w+)*|[^\w\s]")
 
 
@@ -52,7 +58,12 @@ def words_spec(texts: Sequence[str]) -> TextSpec:
     if not common:
         raise InvalidInputError(
             "no word occurs in two training texts; expected texts that share some words. Check "
-            "that --text names the right column"
+            f"that --text names the right column. {_NEEDS_SPACES}"
+        )
+    if (known := sum(map(counts.__getitem__, common)) / counts.total()) < _MIN_KNOWN:
+        progress.warn(
+            f"{1 - known:.0%} of the words are too rare to learn from. {_NEEDS_SPACES}. "
+            "Otherwise add examples."
         )
     ids = {word: index for index, word in enumerate([_UNKNOWN_WORD, *common])}
     tokenizer = Tokenizer(models.WordLevel(ids, _UNKNOWN_WORD))
