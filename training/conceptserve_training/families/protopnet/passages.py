@@ -1,7 +1,7 @@
 """A protopnet for text: "this phrase is like that phrase".
 
-A concept is the best cosine between any phrase of the text and one prototype, and each prototype is
-an exact copy of a training phrase.
+A concept is the best similarity between any phrase of the text and one prototype, which is an exact
+copy of a training phrase. It is a weighted mean of the cosines of the phrases' two halves.
 
 The encoder is tuned together with the prototypes. A second loss classifies by the words' half of
 each phrase alone, so that a prototype's own words suit its class. The prototypes are then copied
@@ -34,6 +34,8 @@ from conceptserve_training.recipe import DescentRecipe
 
 _INITIAL_TEXTS, _MIN_INITIAL_TEXTS = 500, 12  # in all, and of each class
 _SMOOTHING = 0.1  # of the labels
+_WORDS_SHARE = 0.3  # of a similarity; with more, copying the prototypes costs more accuracy
+_RIDGE = 0.01  # a class's prototypes are alike, and the head needs their small differences
 
 
 class TextProtoPNet(TrunkFamily):
@@ -63,7 +65,7 @@ class TextProtoPNet(TrunkFamily):
         self.register_buffer("owners", owners)
         self.register_buffer("sources", torch.zeros_like(owners))
         # More classes need a wider range of logits for the right one to stand out.
-        scale = 10 + 6 * torch.tensor(classes).log()
+        scale = 7 + 4.3 * torch.tensor(classes).log()
         self.register_buffer("head", self._owned_by(torch.arange(classes)) * scale / each)
         self.register_buffer("bias", torch.zeros(classes))
 
@@ -81,7 +83,7 @@ class TextProtoPNet(TrunkFamily):
         x, labels, width = batch.x, batch.labels, self.trunk.width
         phrases, prototypes = self.trunk.phrases(x), self._prototypes()
         best = best_phrases(phrases @ prototypes.T, x)[0]
-        by_words = 2 * best_phrases(phrases[..., width:] @ prototypes[:, width:].T, x)[0]
+        by_words = best_phrases(phrases[..., width:] @ prototypes[:, width:].T, x)[0] / _WORDS_SHARE
         return {
             "classification": F.cross_entropy(
                 best @ self.head.T, labels, label_smoothing=_SMOOTHING
@@ -151,8 +153,10 @@ class TextProtoPNet(TrunkFamily):
         labels, sparsity = feed.labels("train"), self.recipe.sparsity
         off_class = ~self._owned_by(labels.new_tensor(range(len(self.task.classes))))
         heads = [
-            fit_sparse_head(train, labels, strength * off_class, signed=False, target=self.target)
-            for strength in ((1.0, 1e-3, 1e-4) if sparsity is None else (sparsity,))
+            fit_sparse_head(
+                train, labels, strength * off_class, signed=False, target=self.target, ridge=_RIDGE
+            )
+            for strength in ((1.0, 1e-4) if sparsity is None else (sparsity,))
         ]
         if sparsity is None:  # the encoder has learned the training texts, so a fit may mislead
             heads.insert(0, (self.head, self.bias))
@@ -184,7 +188,10 @@ class TextProtoPNet(TrunkFamily):
         return {"terms_per_class": float(self.head.count_nonzero()) / len(self.head)}
 
     def _prototypes(self) -> Tensor:
-        return in_equal_halves(self.prototypes, self.trunk.width)
+        """Scaled so that the product with a phrase is their similarity."""
+        halves, width = in_equal_halves(self.prototypes, self.trunk.width), self.trunk.width
+        context, words = halves[:, :width], halves[:, width:]
+        return 2 * torch.cat([(1 - _WORDS_SHARE) * context, _WORDS_SHARE * words], 1)
 
     def _phrases_of(self, x: Tensor) -> Tensor:
         return self.trunk.phrases(x)[x[..., -1] > 0]
