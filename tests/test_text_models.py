@@ -47,6 +47,14 @@ def test_a_linear_model_lists_exactly_the_words_and_pairs_that_the_text_has(text
     assert {name: text for name, text in found.items() if "." not in name} == expected
 
 
+def test_a_word_is_added_or_removed_whole(text_models):
+    model, text = conceptserve.load(text_models / "linear"), "The soup was stale. We sat down."
+    changes = model.predict(text, counterfactual=True).counterfactual.changes
+    assert changes
+    assert {change.intervention.activation for change in changes} <= {0, 1}
+    assert "stale" not in passages(model, text, interventions={"stale": "no"}).values()
+
+
 @pytest.mark.parametrize("before", [0, 1, 40, 300])
 def test_a_concept_is_found_with_its_passage_in_any_window(text_models, before):
     model, text = conceptserve.load(text_models / "cbm"), FILLER * before + "Our waiter was rude."

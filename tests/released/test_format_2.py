@@ -63,7 +63,7 @@ def test_a_checkpoint_exports_to_the_same_model(name, penguins_csv, tmp_path):
     [
         ("words", 2.3371, "rude", "rude"),
         ("aspects", 5.7665, "food=good", "Our waiter was rude"),
-        ("phrases", 12.3232, "unhappy #2", "waiter was rude."),
+        ("phrases", 4.0682, "unhappy #2", "waiter was rude."),
     ],
 )
 def test_a_text_model_and_its_checkpoint_keep_their_passages(

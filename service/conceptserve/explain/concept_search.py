@@ -65,6 +65,9 @@ class ConceptSearch:
         moves = list(best)
         visible = (self._least_steps[self._owners[moves]] / np.abs(steps[moves, 0])).min()
         fraction = max(fraction, min(float(visible), 1))
+        concepts = (self._manifest.concepts[owner] for owner in self._owners[moves])
+        if any(concept.measure == "presence" for concept in concepts):
+            fraction = 1  # a word is there or it isn't
         return [self._adjustment(move, sums, fraction * steps[move, 0]) for move in best]
 
     def _towards(

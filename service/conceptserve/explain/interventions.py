@@ -182,6 +182,8 @@ def _activation_for(concept: ConceptSpec, value: object) -> float:
     lowest = -math.inf if concept.lowest is None else concept.lowest
     highest = math.inf if concept.highest is None else concept.highest
     amount = None if isinstance(value, bool) else parse_number(value)
+    if concept.measure == "presence":
+        amount = NO_OR_YES.get(canonical(str(value)), amount)
     if amount is None or not (math.isfinite(amount) and lowest <= amount <= highest):
         limits = f" from {lowest:g} to {highest:g}" if lowest > -math.inf else ""
         raise InvalidInputError(

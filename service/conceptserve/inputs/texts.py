@@ -94,7 +94,9 @@ def _tokenizer(saved: str, window: int, overlap: int) -> "Tokenizer":
 
 
 def _too_long(came: str, limit: int) -> InvalidInputError:
-    return InvalidInputError(f"got {came}; expected at most {limit:,}. Divide it into shorter texts")
+    return InvalidInputError(
+        f"got {came}; expected at most {limit:,}. Divide it into shorter texts"
+    )
 
 
 def _whole_words(text: str, start: int, end: int) -> tuple[int, int] | None:

@@ -1,7 +1,8 @@
 """Finding tags, borders, rulers and text that go with a class, and whether the model leans on them.
 
 Pasting alone would not tell, since a real defect also turns the answer when it is pasted. So a
-candidate must first be the same, pixel for pixel, in pictures that otherwise differ.
+candidate must first be the same, pixel for pixel, in pictures that otherwise differ. A model knows
+its training pictures too well to be misled on them, so pasting finds little there.
 """
 
 import shlex

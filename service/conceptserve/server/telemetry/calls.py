@@ -84,7 +84,9 @@ class CallTracker:
         if call.trace:
             call.trace.end(code, http_status, _span_attributes(call, code))
         # Refusals are logged only at debug level, since a line for each would add to the overload.
-        if log.isEnabledFor(logging.DEBUG if isinstance(error, OverloadedError) else logging.INFO):
+        # So is an open explorer page's check for new versions.
+        is_routine = isinstance(error, OverloadedError) or call.method == "Watch"
+        if log.isEnabledFor(logging.DEBUG if is_routine else logging.INFO):
             if not self._unlogged:
                 asyncio.get_running_loop().call_later(_FLUSH_SECONDS, self._log_ended)
             self._unlogged.append((call, code, seconds, time()))
