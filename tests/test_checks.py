@@ -8,7 +8,7 @@ from in_process import HidesATerm, Plain
 
 # To save time.
 SHORT = {
-    "cbm": {"epochs": 10},
+    "cbm": {"epochs": 30},
     "gam": {"folds": 2, "learning_rate": 0.2},
     "pcn": {"epochs": 40},
     "protonet": {"episodes": 30},

@@ -229,7 +229,7 @@ def test_the_mark_is_shown_in_a_terminal_and_a_notebook(root, bundle):
     model, note = load(bundle), "* Model-labelled"
     predictions = model.predict_batch([root / "0.png"])
     printed = command("predict", bundle, root / "0.png")
-    assert "a tall bar*" in printed
+    assert "a tall bar: absent*" in printed
     assert "% match" in printed
     assert note in printed
     for result in (predictions, predictions[0], model.get_model()):

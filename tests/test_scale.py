@@ -186,8 +186,8 @@ def test_a_gpu_that_isnt_there_is_an_error(monkeypatch, gpus, rank, message):
 def test_a_linear_model_fitted_from_a_sample_matches_a_full_fit(penguins_csv, monkeypatch):
     recipe, data = linear.LinearRecipe(sparsity=0.02), penguins_csv
     whole, _ = fitted(linear.Linear, recipe, data, label="species")
-    monkeypatch.setattr(linear, "_SAMPLE", 40)
-    monkeypatch.setattr(linear, "_VALUES", 500)
+    monkeypatch.setattr(linear.columns, "_SAMPLE", 40)
+    monkeypatch.setattr(linear.columns, "_VALUES", 500)
     sampled, _ = fitted(linear.Linear, recipe, data, label="species")
     torch.testing.assert_close(sampled.weights, whole.weights, atol=0.03, rtol=0)
     few, _ = fitted(linear.Linear, linear.LinearRecipe(max_weights=3), data, label="species")

@@ -310,7 +310,8 @@ _SHORT |= {name: {"epochs": 8, "concepts": toy_data.CONCEPTS} for name in ("cbm"
 @pytest.mark.parametrize("family", [name for name, one in FAMILIES.items() if one.tasks[1:]])
 def test_every_family_that_takes_a_task_learns_it(tmp_path, family, task):
     kind = FAMILIES[family]
-    data = toy_data.write(kind.input_kinds[-1], tmp_path, kind.needs_concept_labels)
+    inputs = "table" if "table" in kind.input_kinds else "image"
+    data = toy_data.write(inputs, tmp_path, kind.needs_concept_labels)
     labels = {"dash": (10, "wide"), "pole": (20, "tall"), "cross": (40, "wide; tall")}
     rows = pd.read_csv(data, keep_default_na=False)
     rows["label"] = [labels[one][task == "multilabel"] for one in rows.label]

@@ -77,6 +77,8 @@ def test_each_prototype_is_the_training_phrase_that_its_exemplar_shows(text_mode
     model, checked = conceptserve.load(text_models / "protopnet"), 0
     for concept in model.get_model().concepts:
         source = model.get_concept(concept.id).exemplars[0]
+        if "…" in source.text:  # only a part of a long text, which gives its tokens another context
+            continue
         terms = model.predict(source.text, top_k=10**6, label=concept.group).explanation.terms
         for own in (term for term in terms if term.concept_id == concept.id):
             assert own.activation == pytest.approx(1, abs=1e-4)

@@ -160,7 +160,7 @@ class Predictor:
         `top_only` copies from the device only the maps and relevances of the graph's top terms.
         """
         names, batch = self._top if top_only else self._varying, np.asarray(tensors)
-        outputs = self._run(batch, names)
+        outputs = runner_for(self._session, self.bundle.manifest.input)(batch, names)
         if self.bundle.manifest.patch_grid:
             found = outputs[names[-1]] if maps else outputs.pop(names[-1])
             outputs[PEAK_PATCHES] = found.reshape(*found.shape[:2], -1).argmax(2)
@@ -213,7 +213,6 @@ class Predictor:
         """Replays the stored examples, also at each batch size that has kernels of its own."""
         manifest, options = self.bundle.manifest, self.options.check({"top_k": 1})
         self._session, self.lanes, self.constants = session, session.lanes, session.constants
-        self._run = runner_for(session, manifest.input)
         self.device, self.gpu_options = session.device, session.options
         uses_tf32 = TENSOR_CORES in session.options or TENSORRT in session.options
         self.precision: str = manifest.precision  # of the backbone, as it runs here

@@ -57,7 +57,7 @@ def compare(
     device: Device = "auto",
     as_json: AsJson = False,
 ) -> None:
-    """Show what changed between two versions: metrics, decisions and concepts.
+    """Show what changed between two versions of a model.
 
     \b
     Examples:

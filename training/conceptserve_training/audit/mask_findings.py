@@ -1,4 +1,7 @@
-"""Judging where the evidence lies, and saying so when that wasn't checked."""
+"""Judging where the evidence lies, and saying so when that wasn't checked.
+
+`peak` isn't judged, since a crack can be thinner than a cell.
+"""
 
 from collections.abc import Iterator
 from typing import Literal
