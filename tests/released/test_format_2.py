@@ -5,10 +5,15 @@ multilabel linear model, all of the penguins. `words`, `aspects` and `phrases` a
 cbm and a protopnet of the made-up reviews beside them.
 """
 
+import json
+import shutil
+
 import pytest
 
 import conceptserve
+from conceptserve.bundle.promotions import read_promotions
 from conceptserve_training import export
+from released.programs import run
 from released.records import FORMAT_1
 
 FORMAT_2 = FORMAT_1.with_name("2")
@@ -76,3 +81,24 @@ def test_a_text_model_and_its_checkpoint_keep_their_passages(
         first = explanation.terms[0]
         assert explanation.logit == pytest.approx(logit, abs=1e-3)
         assert (first.concept_name, text[first.span.start : first.span.end]) == (concept, passage)
+
+
+def test_a_decision_log_is_verified_and_its_outcomes_are_read(tmp_path):
+    for file in FORMAT_2.glob("*decisions.*"):  # SQLite writes beside a file that it reads
+        shutil.copy(file, tmp_path)
+    log, inputs, out = tmp_path / "decisions.jsonl", FORMAT_2 / "inputs", tmp_path / "new.jsonl"
+    given = ["--models", FORMAT_2 / "models", "--inputs", inputs, "--json"]
+    report = json.loads(run("verify", log, *given))
+    assert (report["records"], report["rerun"], report["first_problems"]) == (2, 2, [])
+    run("outcomes", FORMAT_2 / "models/words", log, "--inputs", inputs / "review.txt", "--out", out)
+    row = json.loads(out.read_text())
+    assert (row["review"], row["mood"]) == ("We sat down. Our waiter was rude.", "mixed")
+
+
+def test_aliases_and_a_trial_are_read():
+    found = read_promotions(FORMAT_2)
+    assert (found.aliases, found.candidate.version, found.candidate.share) == (
+        {"audited": 1},
+        2,
+        0.25,
+    )
