@@ -1,7 +1,13 @@
 """Reproduces the figures for text in docs/results.md: each family beside TF-IDF and a black box.
 
-python benchmarks/texts.py cebab data/cebab
+python benchmarks/texts.py cebab data/cebab --other data/banking77/test.csv --keep runs
+python benchmarks/texts.py banking77 data/banking77 --other data/cebab/test.csv --keep runs
 python benchmarks/texts.py banking77 data/banking77 --shots 5
+conceptserve audit runs/exported/cebab-cbm data/cebab --rewrites original  # and deletion
+
+The figures are from two cores of an AMD EPYC, on the data sets' own test splits. Settings were
+chosen on validation data. Banking77 has none, so 15% of its training texts are held out. With
+--shots, one of each class's examples is held out, and no model trains on it.
 """
 
 import tempfile

@@ -9,6 +9,7 @@ conceptserve train senn wdbc.csv --label diagnosis --name cancer    # 30 columns
     python -m benchmarks.speed growth exported/cancer --data wdbc.csv --rounds 3
     python -m benchmarks.speed images exported/float exported/int8 --data flowers/test
     python -m benchmarks.speed explanation exported/float --data flowers/test    # or post-hoc, jpeg
+    python -m benchmarks.speed texts exported/banking77 --data banking77/test.csv --rounds 5
 
 The figures here and in docs/results.md are from two cores of an AMD EPYC with AVX2 and no VNNI. The
 servers take turns in random order, for seven rounds of two seconds, in a network namespace that has
