@@ -1,4 +1,7 @@
-"""A real S3 server on loopback, behind a relay that can count and fail its requests."""
+"""A real S3 server on loopback, behind a relay that can count and fail its requests.
+
+Every test of a store imports the `relay` fixture, which keeps all requests on loopback.
+"""
 
 import json
 import os
@@ -15,11 +18,17 @@ from pathlib import Path
 import pytest
 from obstore.exceptions import BaseError
 from obstore.store import S3Store
+from typer.testing import CliRunner
 
+from conceptserve.bundle.versions import version_folders
+from conceptserve.cli.app import app
+from conceptserve.cli.demo import demo_directory
 from servers import eventually
 
 KEY_ID, SECRET = "made-up-key-id", "made-up-secret-value"
 BUCKET = "models"
+PENGUINS, FASHION = demo_directory() / "penguins" / "1", demo_directory() / "fashion" / "1"
+DENIED = 403, f"<Error><Code>AccessDenied</Code><Key>{KEY_ID} {SECRET}</Key></Error>".encode()
 
 _INSTALLED = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "conceptserve")
 _WEED = shutil.which("weed") or shutil.which("weed", path=_INSTALLED / "seaweedfs" / "bin")
@@ -171,3 +180,32 @@ class Prefix:
     def delete(self, *keys):
         for key in keys:
             self._client.delete(key)
+
+
+@pytest.fixture(scope="module")
+def s3_port(tmp_path_factory):
+    with s3_server(tmp_path_factory.mktemp("s3")) as port:
+        yield port
+
+
+@pytest.fixture(autouse=True)
+def relay(monkeypatch):
+    with closing(Relay()) as relay:
+        point_at(relay, monkeypatch)
+        yield relay
+
+
+@pytest.fixture
+def store(s3_port, relay):
+    relay.port = s3_port
+    return Prefix(s3_port, relay)
+
+
+def held(model):
+    return sorted(int(path.name) for path in version_folders(model))
+
+
+def run(*arguments):
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
