@@ -1,5 +1,6 @@
 """`verify` reads a rotated log in any order, and reports any damage to a record as a problem."""
 
+import gzip
 import json
 import shutil
 
@@ -8,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
-from conceptserve import Client
+from conceptserve import Client, InvalidInputError
 from conceptserve.cli.app import app
 from conceptserve.cli.demo import demo_directory
 from conceptserve.decisions.verifying import Verifier
@@ -53,6 +54,38 @@ def test_files_join_in_any_order_and_a_missing_one_is_counted(folder, records, w
     problems = Verifier(None, list).check(*data.draw(st.permutations(files)))
     missing = [int(one.message.removesuffix(" records are missing")) for one in problems]
     assert sum(missing) == len(writers[0])
+
+
+def test_a_rotated_file_may_be_gzipped(tmp_path, records):
+    older = written(tmp_path / "log.1.gz", records[0], [("a", 1), ("a", 2)])
+    older.write_bytes(gzip.compress(older.read_bytes()))
+    verifier = Verifier(None, list)
+    assert list(verifier.check(written(tmp_path / "log", records[0], [("a", 3)]), older)) == []
+    assert verifier.tally.records == 3
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: data[:-20],
+        lambda data: data[:-8] + bytes(8),
+        lambda data: data[:10] + b"\xff" + data[11:],
+    ],
+    ids=["cut short", "wrong checksum", "overwritten"],
+)
+def test_a_damaged_gzip_file_is_a_problem_and_the_next_file_is_checked(tmp_path, records, damage):
+    older = written(tmp_path / "log.1.gz", records[0], [("a", 1)])
+    older.write_bytes(damage(gzip.compress(older.read_bytes())))
+    newer = written(tmp_path / "log", records[0], [("b", 1), ("b", 3)])
+    problems = [(one.where, one.kind) for one in Verifier(None, list).check(older, newer)]
+    assert problems == [(str(older), "unreadable"), (f"{newer}, line 2", "gap")]
+
+
+def test_models_in_a_store_are_refused_with_the_fix(tmp_path, records):
+    log = written(tmp_path / "log", records[0], [("a", 1)])
+    arguments = ["verify", str(log), "--models=s3://bucket/models"]
+    with pytest.raises(InvalidInputError, match="got s3://bucket/models; expected a local folder"):
+        CliRunner().invoke(app, arguments, catch_exceptions=False)
 
 
 def test_the_command_takes_a_shells_order_and_names_the_place_of_a_problem(tmp_path, records):

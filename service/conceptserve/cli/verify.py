@@ -22,7 +22,9 @@ _SHOWN = 100
 
 
 def verify(
-    logs: Annotated[list[Path], typer.Argument(help="Decision logs, in any order.")],
+    logs: Annotated[
+        list[Path], typer.Argument(help="Decision logs, plain or gzipped, in any order.")
+    ],
     models: Annotated[
         Path | None, typer.Option(help="The directory that was served, to check the log against.")
     ] = None,
@@ -48,8 +50,13 @@ def verify(
     from conceptserve.cli.input_texts import TextInputReader
     from conceptserve.decisions.ledger import is_ledger_file
     from conceptserve.decisions.verifying import Verifier
+    from conceptserve.stores.address import address_of
 
     logs = [log for log in logs if not is_ledger_file(log)] or logs  # as `logs/*` would name it
+    if models and (address := address_of(models)):
+        raise InvalidInputError(
+            f"--models: got {address}; expected a local folder. Copy the models to one first"
+        )
     if inputs and not models:
         raise InvalidInputError("--inputs: expected --models too, to run the inputs on")
     for path in inputs or ():

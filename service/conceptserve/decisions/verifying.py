@@ -1,5 +1,7 @@
 """Checking a decision log for consistency, and against its models and inputs if they are given."""
 
+import gzip
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -26,6 +28,8 @@ from conceptserve.explain.readings import UNKNOWN, reading
 from conceptserve.inputs.raw import Input, RawInput, raw_input
 from conceptserve.local import LocalModel, text_column_of
 from conceptserve.predictor import Predictor
+
+_GZIP = b"\x1f\x8b"
 
 
 @dataclass
@@ -74,11 +78,13 @@ class Verifier:
 
     def _mismatches(self, logs: Iterable[Path]) -> Iterator[tuple[str, MismatchError]]:
         for log in logs:
-            with log.open("rb") as lines:
-                for number, line in enumerate(lines, start=1):
+            try:
+                for number, line in enumerate(_lines(log), start=1):
                     where = f"{log}, line {number}"
                     for mismatch in self._check_line(line, where) if line.strip() else ():
                         yield where, mismatch
+            except MismatchError as damage:  # the other files are still checked
+                yield str(log), damage
             self._sequences.end_file()
         yield from self._sequences.between_files()
 
@@ -121,6 +127,16 @@ class Verifier:
             except InvalidInputError:
                 continue  # the input may be meant for another model
         return predictor, inputs
+
+
+def _lines(log: Path) -> Iterator[bytes]:
+    """Rotation often gzips a log. Its first bytes say so, whatever its name."""
+    with log.open("rb") as file:
+        try:
+            yield from gzip.GzipFile(fileobj=file) if file.peek().startswith(_GZIP) else file
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            message = f"got a damaged gzip file ({error}); expected a whole one, so copy it again"
+            raise MismatchError("unreadable", message) from error
 
 
 def _check_constants(record: Record, predictor: Predictor) -> None:
