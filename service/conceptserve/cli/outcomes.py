@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from conceptserve.decisions.outcomes import Answer
     from conceptserve.tables.table import Hints
 
+_Key = tuple[str | None, str]  # how a version encodes inputs, unless it is deleted, and a hash
+
 
 def outcomes(
     model: Annotated[Path, typer.Argument(help="A model's folder, such as exported/NAME.")],
@@ -52,9 +54,11 @@ def outcomes(
             raise InvalidInputError(f"--inputs: there is no {path}")
     if os.path.realpath(out) in map(os.path.realpath, (*inputs, *logs)):
         raise InvalidInputError(f"--out: {out} is an input; expected a new file's name")
-    with local_copy(model) as folder:
+    known = _read_outcomes(logs)
+    own = [one for one in known if one.model == model.name] or known
+    with local_copy(model, if_stored={one.version for one in own}) as folder:
         bundles, given = _bundles(folder), as_given(folder)
-        known = _outcomes_of(folder, bundles, logs)
+        known = _of_model(known, folder, bundles)
     # A row's hash depends on the version's columns. For a deleted version, any other may fit.
     if (answered := {one.model_sha256 for one in known}) <= {one.sha256 for one in bundles}:
         bundles = [bundle for bundle in bundles if bundle.sha256 in answered]
@@ -69,6 +73,8 @@ def outcomes(
     if len(rows) < len(known):
         why = f" {len(unread):,} couldn't be read; the first is {unread[0]}" if unread else ""
         typer.echo(f"The inputs of the others are not in --inputs.{why}")
+    if warning := _missing_versions(known, bundles, given):
+        typer.echo(warning)
     command = ["conceptserve", "train", bundles[0].manifest.family, str(out), "--from", given]
     typer.echo(f"To train on these alone: {shlex.join([*command, *table.flags(rows)])}")
 
@@ -90,7 +96,7 @@ def _bundles(model: Path) -> "list[Bundle]":
     return bundles
 
 
-def _outcomes_of(model: Path, bundles: "list[Bundle]", logs: list[Path]) -> "list[KnownOutcome]":
+def _read_outcomes(logs: list[Path]) -> "list[KnownOutcome]":
     import sqlite3
 
     from conceptserve.decisions.ledger import ledger_path, read_outcomes
@@ -108,6 +114,12 @@ def _outcomes_of(model: Path, bundles: "list[Bundle]", logs: list[Path]) -> "lis
             known += read_outcomes(path)
         except sqlite3.Error as error:
             raise InvalidInputError(f"can't read {path}: {error}") from error
+    return known
+
+
+def _of_model(
+    known: "list[KnownOutcome]", model: Path, bundles: "list[Bundle]"
+) -> "list[KnownOutcome]":
     hashes, name = {bundle.sha256 for bundle in bundles}, model.resolve().name
     names = {one.model for one in known if one.model == name}
     names = names or {one.model for one in known if one.model_sha256 in hashes}  # --model-name
@@ -116,6 +128,21 @@ def _outcomes_of(model: Path, bundles: "list[Bundle]", logs: list[Path]) -> "lis
         has = f"only for {listed(others)}" if others else "the Feedback call records them"
         raise InvalidInputError(f"there are no outcomes for {quoted(name)}; {has}")
     return [one for one in known if one.model in names]
+
+
+def _missing_versions(known: "list[KnownOutcome]", bundles: "list[Bundle]", model: str) -> str:
+    """A warning, or nothing. Only a row's hash depends on the version."""
+    from conceptserve.bundle.manifest import TableSpec
+
+    hashes = {bundle.sha256 for bundle in bundles}
+    missing = sorted({one.version for one in known if one.model_sha256 not in hashes})
+    if not missing or not isinstance(bundles[0].manifest.input, TableSpec):
+        return ""
+    return (
+        f"Warning: {model} lacks version {listed(missing)}, which gave some of these answers. "
+        "Their rows may be left out, or mixed up if the categories have changed. Put it back, and "
+        "run this again."
+    )
 
 
 def _items(
@@ -155,28 +182,33 @@ def _joined(
     from conceptserve.inputs.raw import raw_input
     from conceptserve.inputs.registry import input_kind
 
-    by_hash: defaultdict[str, deque[Answer]] = defaultdict(deque)
+    # If two versions number their categories differently, one hash means another row in each.
+    encodings = {bundle.sha256: bundle.manifest.input.model_dump_json() for bundle in bundles}
+    by_hash: defaultdict[_Key, deque[Answer]] = defaultdict(deque)
     for one in known:
-        by_hash[one.input_sha256].append(one.outcome)
+        by_hash[encodings.get(one.model_sha256), one.input_sha256].append(one.outcome)
     spec = bundles[0].manifest.input
     column = spec.column if isinstance(spec, TextSpec) else None
-    manifests = {bundle.manifest.input.model_dump_json(): bundle.manifest for bundle in bundles}
-    kinds = list(map(input_kind, manifests.values()))
-    last_item: dict[str, Item] = {}
+    manifests = {encodings[bundle.sha256]: bundle.manifest for bundle in bundles}
+    kinds = {encoding: input_kind(manifest) for encoding, manifest in manifests.items()}
+    last_item: dict[_Key, Item] = {}
     for item in items:
-        hashes, problem = {}, None
-        for kind in kinds:
+        hashes: dict[_Key, Item] = {}
+        problem = None
+        for encoding, kind in kinds.items():
             try:
                 if isinstance(item.value, InvalidInputError):
                     raise item.value
                 if (raw := raw_input(item.value, column)).form in kind.forms:
-                    hashes[kind.sha256(raw)] = item if column is None else item._replace(value=raw)
+                    sha256 = kind.sha256(raw)
+                    read = item if column is None else item._replace(value=raw)
+                    hashes[encoding, sha256] = hashes[None, sha256] = read
             except InvalidInputError as error:
                 problem = f"{item.source}: {error}"
         if problem and not hashes:
             unread.append(problem)
-        if found := [sha256 for sha256 in hashes if by_hash.get(sha256)]:
-            last_item |= {sha256: hashes[sha256] for sha256 in found}
+        if found := [key for key in hashes if by_hash.get(key)]:
+            last_item |= {key: hashes[key] for key in found}
             yield hashes[found[0]], by_hash[found[0]].popleft()
-    for sha256, item in last_item.items():
-        yield from ((item, outcome) for outcome in by_hash[sha256])
+    for key, item in last_item.items():
+        yield from ((item, outcome) for outcome in by_hash[key])

@@ -62,7 +62,7 @@ SELECT model, version, sha256, json_extract(answerer, '$.task') = 'regression',
 FROM versions ORDER BY id
 """
 _OUTCOMES = """
-SELECT model, sha256, input_sha256, outcome
+SELECT model, version, sha256, input_sha256, outcome
 FROM decisions INDEXED BY with_outcome JOIN versions ON versions.id = version_id
 WHERE outcome IS NOT NULL ORDER BY decisions.id
 """
@@ -85,6 +85,7 @@ class Totals(NamedTuple):
 
 class KnownOutcome(NamedTuple):
     model: str
+    version: int
     model_sha256: str
     input_sha256: str
     outcome: Answer
@@ -111,7 +112,7 @@ def read_outcomes(path: Path) -> list[KnownOutcome]:
         uri = f"{path.absolute().as_uri()}?{options}"
         with closing(sqlite3.connect(uri, _BUSY_SECONDS, uri=True)) as database:
             rows = database.execute(_OUTCOMES)
-            return [KnownOutcome(a, b, c, json.loads(outcome)) for a, b, c, outcome in rows]
+            return [KnownOutcome._make((*row[:-1], json.loads(row[-1]))) for row in rows]
 
     try:
         return read("mode=rw")  # unlike "ro", this removes its journal afterwards

@@ -20,12 +20,17 @@ _ORIGINS: dict[Path, Address] = {}  # of the copies in use
 
 @contextmanager
 def local_copy(
-    place: Place, *, versions: Collection[int] = (), earlier: int = 0, write_back: bool = False
+    place: Place,
+    *,
+    versions: Collection[int] = (),
+    if_stored: Collection[int] = (),
+    earlier: int = 0,
+    write_back: bool = False,
 ) -> Iterator[Path]:
     """A local path for a bundle or a model's folder. A local `place` is yielded as it is.
 
     A model's copy has its side files and some versions: the newest, those that a pin or an alias
-    names, the given `versions`, and the `earlier` ones below each of these.
+    names, the given `versions`, those of `if_stored` that exist, and the `earlier` ones below each.
 
     With `write_back`, the side files that the block changed, added or deleted are changed in the
     store too, unless the block raises. ConflictError says that someone else changed one meanwhile.
@@ -34,7 +39,7 @@ def local_copy(
     if not (address := address_of(place)):
         yield Path(place)
         return
-    wanted, inner = Wanted(1 + earlier, versions, earlier), ""
+    wanted, inner = Wanted(1 + earlier, {*versions, *if_stored}, earlier), ""
     if (write_back or earlier) and address.parts and (number := version_number(address.name)):
         # A bundle's card and its earlier versions are in the folder above it.
         address, inner, versions = address.parent, address.name, [number]
