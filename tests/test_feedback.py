@@ -86,6 +86,7 @@ def test_an_index_is_the_position_in_the_whole_batch_or_stream(directory, log, p
         list(client.predict_stream("penguins", rows[:3], request_id="s"))
         client.feedback("penguins", "s+2", label="Adelie")
         assert client.feedback("penguins", "s", index=2, label="Gentoo").replaced
+        assert client.feedback("penguins", "s+2", index=2, label="Adelie").replaced
 
 
 def test_mistakes_get_clear_errors(directory, log, penguin_rows):
@@ -103,6 +104,7 @@ def test_mistakes_get_clear_errors(directory, log, penguin_rows):
             ("a", {}, "got no outcome"),
             ("a", {"label": "Adelie", "index": -1}, "an index from 0 up"),
             ("", {"label": "Adelie"}, "request_id: got ''"),
+            ("my id", {"label": "Adelie"}, "with no spaces.*x-request-id"),
             ("reused", {"label": "Adelie"}, "used for different inputs"),
         ]:
             with pytest.raises(InvalidInputError, match=words):
@@ -147,6 +149,16 @@ def test_correcting_a_wild_number_restores_the_errors(book):
     assert book.totals()[0][3:] == (True, 2, 0, 7, 25)
     with pytest.raises(InvalidInputError, match="value: got nan"):
         book.record("m", "a", None, "value", math.nan)
+
+
+def test_a_later_call_of_a_batch_is_found_without_its_first(book):
+    """The first may have gone to another replica, or have been forgotten."""
+    entries = [(name, i, "", ["xy"[i]]) for name in ("job+64", "mine+1") for i in range(2)]
+    book.add({answerer("classification", ("x", "y")): entries}, 100)
+    assert book.record("m", "job+64", 65, "label", "y").correct
+    assert book.record("m", "mine+1", 1, "label", "y").correct  # a caller's own id
+    with pytest.raises(NotFoundError, match="index: got 66"):
+        book.record("m", "job+64", 66, "label", "y")
 
 
 def test_labels_are_right_as_a_set(book):

@@ -65,9 +65,11 @@ def _place(
     database: sqlite3.Connection, model: str, request_id: str, index: int, last: int | None
 ) -> tuple[str, int]:
     """The call that had this input of a whole batch or stream, and its position in that call."""
-    part = _PART.fullmatch(request_id)
-    if part and _last_position(database, model, part[1]) is not None:
-        return request_id, index - int(part[2])
+    if part := _PART.fullmatch(request_id):
+        # Without its first call, it counts as a later one only if no index could mean both.
+        is_plainly_later = last is not None and last < int(part[2]) <= index <= int(part[2]) + last
+        if is_plainly_later or _last_position(database, model, part[1]) is not None:
+            return request_id, index - int(part[2])
     if last is not None and index <= last:
         return request_id, index
     if _last_position(database, model, own := f"{request_id}+{index}") is not None:

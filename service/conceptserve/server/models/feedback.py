@@ -159,7 +159,9 @@ def _outcome(request: pb.FeedbackRequest, call: Call) -> tuple[str, Answer]:
     check_feedback_size(call.size)
     if not REQUEST_ID_PATTERN.fullmatch(request.request_id):
         raise InvalidInputError(
-            f"request_id: got {quoted(request.request_id)}; expected the id in a prediction's reply"
+            f"request_id: got {quoted(request.request_id)}; expected the id in a prediction's "
+            "reply, of up to 128 ASCII characters with no spaces. A call with any other id is "
+            "logged under the one in its reply's x-request-id header or trailer"
         )
     if (field := request.WhichOneof("outcome")) is None:
         raise InvalidInputError("got no outcome; expected one of 'label', 'labels' and 'value'")
