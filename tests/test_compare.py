@@ -294,3 +294,13 @@ def test_a_few_flips_prove_nothing():
     metrics = compare_metrics(*(Answers(target, one, labels) for one in (old, new)), np.arange(150))
     for key in ("accuracy", "balanced_accuracy"):
         assert (metrics[key].verdict, metrics[key].old.low < 0.98) == ("unclear", True)
+
+
+def test_several_labels_with_no_mistake_or_flip_still_have_intervals():
+    target = target_for(TargetSpec(task="multilabel", thresholds=(0.5, 0.5)), ["a", "b"])
+    labels = np.eye(2)[np.arange(40) % 2]
+    answers = Answers(target, 2 * labels - 1, labels)
+    metrics = compare_metrics(answers, answers, np.arange(40))
+    for key in ("accuracy", "recall", "precision", "exact_match"):
+        assert metrics[key].new.low < 0.95
+        assert metrics[key].difference.low < -0.05

@@ -82,7 +82,7 @@ def compare(
         warnings.append("OLD and NEW are the same bundle. Name each version's own folder.")
     if (count := int(groups.max()) + 1) < FEWEST:
         unit = "examples" if count == len(groups) else "groups"
-        warnings.append(f"{count} {unit} are too few for reliable intervals.")
+        warnings.append(f"There are too few {unit} for reliable intervals: {count}.")
     report = Report(
         old=_compared(bundles[0], trained_on[0]),
         new=_compared(bundles[1], trained_on[1]),

@@ -55,11 +55,12 @@ def compare_metrics(old: Answers, new: Answers, groups: np.ndarray) -> dict[str,
         if key in hits[0]:
             (first, among), (second, others) = (one[key] for one in hits)
             figures = [
-                _as_rate(f, groups[m]) for f, m in zip(figures, (among, others), strict=True)
+                _as_rate(figure, groups[counted.nonzero()[0]])
+                for figure, counted in zip(figures, (among, others), strict=True)
             ]
             if (among == others).all():
                 steps = second[among].astype(int) - first[among]
-                difference = _as_paired_rates(difference, steps, groups[among])
+                difference = _as_paired_rates(difference, steps, groups[among.nonzero()[0]])
         metrics[key] = Metric(figures[0], figures[1], difference, _verdict(key, difference))
     return metrics
 
@@ -97,7 +98,15 @@ def _hits(answers: Answers) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     target, logits, labels = answers
     everyone = np.ones(len(labels), bool)
     if target.spec.task == "multilabel":
-        return {"exact_match": (target.credits(logits, labels) == 1, everyone)}
+        given, truth = target.means(logits) >= np.array(target.spec.thresholds), labels == 1
+        right = given == truth
+        return {
+            "exact_match": (right.all(1), everyone),
+            # These have a column for each label. A mean over labels is no surer than their pool.
+            "accuracy": (right, np.ones_like(right)),
+            "recall": (right, truth),
+            "precision": (right, given),
+        }
     measures, found = target.measures(logits, labels), {}
     for key, name, is_miss in (
         ("accuracy", "error_rate", True),

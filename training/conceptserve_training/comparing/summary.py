@@ -148,7 +148,7 @@ def _change_lines(title: str, change: ConceptChange) -> Iterator[str]:
 def _strongest(where: str, state: ConceptState) -> Iterator[str]:
     for one in state.examples[:1]:
         value = f", {excerpt(one.value)}" * bool(one.value)
-        yield f"    strongest{where}: {one.source} ({one.label}){value}"
+        yield f"    strongest{where}: {one.source} ({one.label or 'none'}){value}"
 
 
 def _share(weight: float) -> str:
