@@ -11,7 +11,7 @@ import pytest
 import conceptserve
 from conceptserve.errors import ConceptServeError, InvalidInputError
 from conceptserve.stores.address import address_of
-from conceptserve.stores.failures import StoreError
+from conceptserve.stores.failures import MissingError, StoreError, explained
 from conceptserve.stores.store import Store
 from object_stores import DENIED, KEY_ID, SECRET, relay  # noqa: F401
 
@@ -63,3 +63,10 @@ def test_without_the_extra_it_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "obstore.store", None)
     with pytest.raises(ConceptServeError, match=r"conceptserve\[stores\]"):
         conceptserve.load("s3://bucket/p")
+
+
+def test_an_object_that_azure_has_already_deleted_counts_as_missing():
+    """The words are the library's, against Azurite."""
+    words = "Bulk delete request failed for key p: The specified blob does not exist. (code: 404)"
+    with pytest.raises(MissingError, match="404"), explained("delete", address_of("az://bucket/p")):
+        raise FileNotFoundError(words)

@@ -80,10 +80,15 @@ def test_serving_starts_with_a_few_versions_and_holds_no_more_than_asked(store, 
 def test_an_incomplete_version_is_logged_once_and_counted(store, relay, caplog):
     store.copy(PENGUINS, "p/1")
     store.put("p/2/manifest.json", PENGUINS / "manifest.json")
-    with caplog.at_level(logging.WARNING), following(store.url) as (_, read):
+    with caplog.at_level(logging.WARNING), following(store.url) as (folder, read):
         eventually(lambda: len(relay.requests) > 12)
         assert (read("incomplete_versions"), read("up")) == (1, 1)
         assert caplog.text.count("p/2 is incomplete: it has no 'model.onnx'") == 1
+        store.copy(PENGUINS, "p/3")
+        eventually(lambda: held(folder / "p") == [1, 3])
+        relay.requests.clear()
+        eventually(lambda: len(relay.requests) > 2)
+        assert caplog.text.count("p/2 is incomplete") == 1
         store.copy(PENGUINS, "p/2")
         eventually(lambda: read("incomplete_versions") == 0)
 

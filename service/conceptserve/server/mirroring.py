@@ -120,7 +120,8 @@ class _Follower(Collector):
             log.info("%s is being followed again", self.mirror.source)
         for version in outcome.incomplete.keys() - self._incomplete:
             log.warning("waiting, since %s", outcome.incomplete[version])
-        self._incomplete = {*outcome.incomplete, *(self._incomplete if failing else ())}
+        unvisited = self._incomplete if failing or outcome.has_more else ()
+        self._incomplete = {*outcome.incomplete, *unvisited}
         self._failing, self._has_more = failing, outcome.has_more and not failing
         self._errors += failing
         self._synced_at = self._synced_at if failing else time.time()

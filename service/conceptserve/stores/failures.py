@@ -59,7 +59,8 @@ def _reason(error: BaseException, scheme: str) -> tuple[type[StoreError], str]:
             f"the key {key[1][:200] if key else 'of an object'} has an empty part, a part of dots "
             "or a control character; delete or rename that object"
         )
-    if found := re.search(r"status code: (\d{3})", text):
+    # Azure's deletions are sent as a batch, whose errors have the second form.
+    if found := re.search(r"(?:status code|\(code): (\d{3})", text):
         status, code = int(found[1]), re.search(r"<Code>([A-Za-z]{1,64})</Code>", text)
         answer = f"the store answered {status}" + (f" {code[1]}" if code else "")
         if status in (408, 429) or (status >= 500 and status != 501):
