@@ -134,6 +134,13 @@ def test_a_mistake_changes_no_file(model, arguments, words):
     assert sorted(model.iterdir()) == before
 
 
+def test_a_rollback_with_nowhere_to_go_says_how_to_end_a_shadow(model):
+    add_version(model, 2)
+    command("promote", model, 1), command("promote", model, 2, "--shadow")
+    with pytest.raises(InvalidInputError, match=r"no valid version before version 1.*--end-trial"):
+        command("rollback", model)
+
+
 def test_a_share_follows_the_request_id_until_a_rollback(model, penguin_rows):
     command("promote", model, 1), add_version(model, 2)
 

@@ -131,7 +131,8 @@ def _roll_back(model: Path, to: int | None, release: bool) -> tuple[int, int]:
         current, to = next(earlier, None), next(earlier, None)
         if to is None:
             which = f" before version {current}" if current else ""
-            raise InvalidInputError(f"{model} has no valid version{which} to roll back to")
+            fix = f"; `conceptserve promote {model} --end-trial` ends its trial" if trial else ""
+            raise InvalidInputError(f"{model} has no valid version{which} to roll back to{fix}")
     write_pin(model, to or 0)
     state.candidate = None
     state.note_default(pin, to or 0)
