@@ -68,7 +68,7 @@ def test_the_picker_names_the_model_that_answers_after_a_restart(visit, director
     expect(page.locator("#problem")).to_contain_text("be reached")
     with serving(directory / "penguins", http_port=port_of(server)):
         expect(page.locator("#model option")).to_have_text(["penguins"])  # with no help
-        expect(page.locator("#notice")).to_contain_text("no model “fashion”, so this is penguins")
+        expect(page.locator("#notice")).to_contain_text("“fashion”, so this page opened penguins")
         expect(answered(page).get_by_role("heading", name="A row")).to_be_visible()
         expect(page.locator("#problem")).to_be_empty()
         assert page.url.endswith("#model=penguins")
@@ -133,10 +133,11 @@ def test_the_page_follows_a_new_version_a_rollback_and_a_new_model(visit, direct
         expect(page.locator(".verdict .label")).to_contain_text("v2 ")
         write_pin(model, 1)
         expect_news(lambda now: now["penguins"]["version"] == 1, "went back from version 2 to 1")
+        expect(page.locator("#notice")).not_to_contain_text("now shows")  # the first line stays
         expect(page.locator("#facts")).to_contain_text("version 1")
         expect(answered(page).locator(".verdict .label")).not_to_contain_text("v2 ")
         add(3)
-        expect_news(lambda now: 3 in now["penguins"]["versions"], "version 1 still answers")
+        expect_news(lambda now: 3 in now["penguins"]["versions"], "1 stayed the default")
 
         edit_manifest(shutil.copytree(model / "1", tmp_path / "auks/1"), name="auks")
         (tmp_path / "auks").rename(directory / "auks")

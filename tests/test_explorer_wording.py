@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 import loan_models
 from browsers import answered, browser, retype, upload, visit  # noqa: F401
 from conceptserve import load
+from conceptserve.bundle.reading import open_bundle
 from conceptserve.cli.app import app
 from conceptserve_training.revise.renaming import rename
 from servers import edit_manifest, serving
@@ -89,6 +90,45 @@ def test_a_renamed_column_has_one_name(visit, tmp_path, tmp_path_factory):
         assert_one_name()
         page.get_by_label("Search").fill("income")
         expect(page.locator(".concepts h3")).to_have_text(["pay"])
+
+
+def test_a_value_that_begins_with_not_is_not_denied_twice(visit, text_models):
+    with serving(text_models / "cbm") as server:
+        page = answered(visit(server, "cbm"))
+        page.locator(".named").get_by_label("service").select_option("good")
+        expect(page.get_by_label("Undo service: good")).to_be_visible()
+        expect(page.locator("button.step", has_text="mentioned")).to_contain_text(
+            "service is mentioned 100% likely"
+        )
+
+
+def test_a_word_is_present_or_absent(visit, text_models):
+    with serving(text_models / "linear") as server:
+        page = answered(visit(server, "linear"))
+        expect(page.locator("button.step .value").first).to_have_text("present")
+        expect(page.locator(".changes li").first).to_contain_text(
+            re.compile("from (absent to present|present to absent)")
+        )
+        page.get_by_role("button", name="Apply th").click()
+        expect(page.locator(".chip").first).to_contain_text(re.compile(": (absent|present)"))
+
+
+def test_a_number_among_the_examples_says_what_it_is(visit, tmp_path, tmp_path_factory):
+    exported = loan_models.trained(tmp_path_factory)[0]
+    shutil.copytree(exported / "number", tmp_path / "number")
+    graded = shutil.copytree(exported / "curves", tmp_path / "curves") / "1"
+    target = open_bundle(graded).manifest.target.model_dump(mode="json") | {"positive": "1"}
+    edit_manifest(graded, classes=["1", "2"], target=target)
+    with serving(tmp_path) as server:
+        page = answered(visit(server, "number"))
+        expect(page.get_by_text("Seen in training, with their loss")).to_be_visible()
+        page.locator("button.step").first.click()
+        expect(page.locator(".details th").first).to_have_text("loss")
+
+        page = answered(visit(server, "curves"))
+        expect(page.locator("#facts")).to_contain_text("predicts status 1 from a probability of")
+        page.locator("button.step").first.click()
+        expect(page.locator(".shape")).to_contain_text("Added to log-odds of status 1")
 
 
 def test_a_training_sample_that_is_flagged_says_how_common_that_is(visit, directory):

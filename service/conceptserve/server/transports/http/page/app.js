@@ -50,7 +50,7 @@ async function navigate() {
   const { name, view } = destination();
   const listed = models.find((one) => one.name === name) ?? models[0];
   if (name !== listed.name) {
-    if (name) announce([`This server has no model “${name}”, so this is ${listed.name}.`]);
+    if (name) announce([`This server has no model “${name}”, so this page opened ${listed.name}.`]);
     history.replaceState(null, "", link(listed.name, view));
   }
   showHeader(models, listed, view);

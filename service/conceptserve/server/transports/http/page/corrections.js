@@ -3,7 +3,7 @@
 import { button, h, modelLabelled, note, options, percent, plain, section } from "./dom.js";
 import { columnField, valueOf } from "./entries.js";
 import { excerpt } from "./texts.js";
-import { className, titleOf } from "./wording.js";
+import { className, titleOf, valueInWords } from "./wording.js";
 
 const SLIDER_STEPS = 100;
 
@@ -92,9 +92,9 @@ export function namedConcepts(model, reply, correct) {
 export function counterfactual(model, { found, label, probability, changes }, correct) {
   const title = "What would change the answer";
   if (!found) return section(title, note("The search found no small set of changes. One may still exist."));
-  const apply = () => correct(changes.map(({ intervention, after }) => ({ intervention, text: after })));
+  const apply = () => correct(changes.map(({ intervention, after }) => ({ intervention, text: valueInWords(model, after) })));
   const line = ({ intervention, before, after }) =>
-    h("li", {}, h("b", {}, titleOf(model, intervention.conceptName)), `: from ${before} to ${after}`);
+    h("li", {}, h("b", {}, titleOf(model, intervention.conceptName)), `: from ${valueInWords(model, before)} to ${valueInWords(model, after)}`);
   return section(
     title,
     h("p", {}, "It would be ", h("b", {}, className(model, label)), ` (${percent(probability)}) with:`),

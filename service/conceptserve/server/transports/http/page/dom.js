@@ -61,6 +61,13 @@ export function signed(amount) {
 
 export const plain = (amount) => signed(amount).replace("+", "");
 
+// Makes the list's column of amounts as wide as the longest, so that every row's track is alike.
+export function fitAmounts(list) {
+  const lengths = [...list.querySelectorAll(":scope > li > .amount, .step > .amount")].map((one) => one.textContent.length);
+  list.style.setProperty("--amounts", `${0.7 * Math.max(...lengths)}em`);
+  return list;
+}
+
 // Never rounds to 0% or 100%.
 export function percent(share) {
   if (share >= 0.9995) return ">99.9%";

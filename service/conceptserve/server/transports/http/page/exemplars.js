@@ -5,7 +5,7 @@ import { enlargeable, figure } from "./pictures.js";
 import { shapeView } from "./shapes.js";
 import { steadily } from "./steady.js";
 import { excerpt } from "./texts.js";
-import { className, statement, titleOf, worded } from "./wording.js";
+import { exampleLabel, labelWord, statement, titleOf, worded } from "./wording.js";
 
 const NONE = "This model keeps no examples of it.";
 
@@ -25,7 +25,7 @@ function later(tagAndClasses, model, id, build) {
 // those of an explanation, to mark on a shape.
 export function gallery(model, id, { nearest, caveat, label, row } = {}) {
   return later("div.gallery", model, id, ({ exemplars, shape }) => {
-    if (shape) return shapeView(shape, { label, row, titleOf: (column) => titleOf(model, column) });
+    if (shape) return shapeView(model, shape, { label, row });
     if (!exemplars.length) return note(NONE);
     return [caveat && note(caveat), exemplars[0].row ? rowTable(model, id, exemplars) : figures(model, id, exemplars, nearest)];
   });
@@ -40,7 +40,7 @@ export function termGallery(model, term, marks) {
 
 function figures(model, id, exemplars, nearest) {
   return exemplars.map((one, index) => {
-    const label = one.synthetic ? "synthetic" : className(model, one.label);
+    const label = one.synthetic ? "synthetic" : exampleLabel(model, one.label);
     const caption = [one.label !== model.concepts[id].group || one.synthetic ? label : "", index === nearest && "nearest"];
     const face = one.text ? excerpt(one) : enlargeable(one, `An example: ${label}`, { box: one.box, close: true });
     return figure(face, caption.filter(Boolean).join(", "));
@@ -56,7 +56,7 @@ function rowTable(model, id, exemplars) {
     "table",
     {},
     h("caption", {}, model.concepts[id].rule ? "Training rows that it decides" : "Training rows where it is strongest"),
-    line(model.classWord, exemplars.map((one) => one.label), "th"),
+    line(labelWord(model), exemplars.map((one) => one.label), "th"),
     columns.map(({ name, title }) => line(title, exemplars.map((one) => one.row[name]), "td")),
   );
 }
@@ -103,10 +103,10 @@ function looksLike(model, input, { conceptId, conceptName: name, box, similarity
 const readsLike = (model, { text }, term) =>
   later("div.phrases", model, term.conceptId, ({ exemplars: [source] }) => [
     figure(excerpt({ text, span: term.span }), "This phrase…"),
-    source ? figure(excerpt(source), `…is like that, from training (${className(model, source.label)})`) : note(NONE),
+    source ? figure(excerpt(source), `…is like that, from training (${exampleLabel(model, source.label)})`) : note(NONE),
   ]);
 
 const nearestText = (model, term) =>
   later("div", model, term.conceptId, ({ exemplars: { [term.nearestExemplar]: nearest } }) =>
-    figure(excerpt(nearest), `An example of ${className(model, nearest.label)}`),
+    figure(excerpt(nearest), `An example of ${exampleLabel(model, nearest.label)}`),
   );

@@ -36,7 +36,7 @@ async function saveCard(event, listed) {
 // How each task is described, and the score that it is judged by.
 const TASKS = {
   classification: [({ classes }) => `${classes.length} classes`, "accuracy", (score) => `${(100 * score).toFixed(1)}% right`],
-  decision: [(model) => `${className(model, model.positive)} from ${percent(model.thresholds[0])}`, "auc", (score) => `AUC ${score.toFixed(3)}`],
+  decision: [(model) => `predicts ${className(model, model.positive)} from a probability of ${percent(model.thresholds[0])}`, "auc", (score) => `AUC ${score.toFixed(3)}`],
   multilabel: [({ classes }) => `${classes.length} labels`, "auc", (score) => `mean AUC ${score.toFixed(3)}`],
   regression: [({ classes }) => `predicts ${classes[0]}`, "rmse", (score) => `RMSE ${plain(score)}`],
 };

@@ -52,8 +52,9 @@ function samples(model, take) {
     const face = input.image ? view(input, name) : input.text ? excerpt(input) : name;
     return Object.assign(button(`sample ${index}`, face, () => take(input), ".sample"), { title: `${name} (${source})` });
   };
+  const showsNumber = (source) => source === "training" && model.task === "regression" && model.table;
   return [...new Set(model.samples.map((one) => one.source))].map((source) => [
-    note(SOURCES[source]),
+    note(SOURCES[source], showsNumber(source) && `, with their ${model.classes[0]}`),
     h("div.samples", {}, model.samples.filter((one) => one.source === source).map(pick)),
   ]);
 }

@@ -10,7 +10,7 @@ export function showProblem(message, retry) {
   fill($("#problem"), message && [h("span", {}, message), retry && button("check", "Try again", retry)]);
 }
 
-// Adds sentences to the notice, which stays until it is dismissed.
+// Adds sentences to the notice. They stay until it is dismissed, so each tells of a past event.
 export function announce(sentences) {
   if (!sentences.length) return;
   const notice = $("#notice");
@@ -31,9 +31,9 @@ export function changes(before, after, open) {
 }
 
 function versionChange(was, { name, version, versions, sha256 }) {
-  if (version < was.version) return `${name} went back from version ${was.version} to ${version}, which this page now shows.`;
-  if (version > was.version) return `${name} moved from version ${was.version} to ${version}, which this page now shows.`;
-  if (sha256 !== was.sha256) return `Version ${version} of ${name} was replaced, and this page now shows the new one.`;
+  if (version < was.version) return `${name} went back from version ${was.version} to ${version}, and this page followed.`;
+  if (version > was.version) return `${name} moved from version ${was.version} to ${version}, and this page followed.`;
+  if (sha256 !== was.sha256) return `Version ${version} of ${name} was replaced, and this page opened the new one.`;
   const added = versions.findLast((one) => !was.versions.includes(one));
-  return added && `Version ${added} of ${name} was added, but version ${version} still answers.`;
+  return added && `Version ${added} of ${name} was added, but version ${version} stayed the default.`;
 }

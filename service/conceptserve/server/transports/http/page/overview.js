@@ -1,6 +1,6 @@
 // The whole model at once: its rule list, or its most important concepts.
 
-import { bar, h, modelLabelled, note, plain } from "./dom.js";
+import { bar, fitAmounts, h, modelLabelled, note, plain } from "./dom.js";
 import { conceptTitle } from "./wording.js";
 
 const MOST = 12;
@@ -26,7 +26,7 @@ export function overview(model) {
       {},
       h("h3", {}, "The most important concepts"),
       note("Importance is the mean size of a concept’s contribution over the training data."),
-      h("ol.bars", {}, shown.map(line)),
+      fitAmounts(h("ol.bars", {}, shown.map(line))),
     )
   );
 }

@@ -1,6 +1,7 @@
 // A concept's shape: a curve over a histogram of the data, bars for levels, or a pair's heat map.
 
-import { bar, fill, h, note, options, percent, plain, signed, svg } from "./dom.js";
+import { bar, fill, fitAmounts, h, note, options, percent, plain, signed, svg } from "./dom.js";
+import { className, titleOf } from "./wording.js";
 
 const [WIDTH, LEFT, RIGHT] = [340, 52, 330]; // in the drawing's own units
 const HISTOGRAM_BARS = 30;
@@ -15,9 +16,10 @@ const drawing = (height, label, ...parts) =>
   svg("svg", { viewBox: `0 0 ${WIDTH} ${height}`, role: "img", "aria-label": label }, parts);
 
 // `label` is the class whose score shows first, and `row` is an input to mark.
-export function shapeView(shape, { label, row, titleOf }) {
+export function shapeView(model, shape, { label, row }) {
   const { scores, contributions, shares } = shape;
-  const axes = shape.axes.map((axis) => ({ ...axis, title: titleOf(axis.column) }));
+  const axes = shape.axes.map((axis) => ({ ...axis, title: titleOf(model, axis.column) }));
+  const scoreName = (score) => score.replace(/(?<= of ).*/, (one) => className(model, one)); // "logit of quality 6"
   const body = h("div");
   const draw = (score) => {
     const values = shares.map((_, cell) => contributions[cell * scores.length + scores.indexOf(score)]);
@@ -25,9 +27,9 @@ export function shapeView(shape, { label, row, titleOf }) {
     fill(body, other ? heatMap(axes, values, shares) : [curve(axis, values, shares, row?.[axis.column]), levels(axis, values, shares)]);
   };
   const first = scores.find((score) => score === `logit of ${label}`) ?? scores[0];
-  const select = h("select", { value: first, onchange: () => draw(select.value) }, options(scores));
+  const select = h("select", { value: first, onchange: () => draw(select.value) }, options(scores, scoreName));
   draw(first);
-  return h("div.shape", {}, scores.length > 1 ? h("label.control", {}, "Added to", select) : note(`Added to ${first}`), body);
+  return h("div.shape", {}, scores.length > 1 ? h("label.control", {}, "Added to", select) : note(`Added to ${scoreName(first)}`), body);
 }
 
 function curve(axis, allValues, shares, marked) {
@@ -84,7 +86,7 @@ function levels(axis, values, shares) {
       h("span.amount", {}, signed(value)),
     );
   return [
-    all.length > 0 && h("ul.bars", {}, all.filter((one) => common.has(one)).map(line)),
+    all.length > 0 && fitAmounts(h("ul.bars", {}, all.filter((one) => common.has(one)).map(line))),
     all.length > common.size && note(`Without ${all.length - common.size} rarer categories.`),
   ];
 }

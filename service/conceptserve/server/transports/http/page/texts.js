@@ -39,7 +39,7 @@ export function excerpt({ text, span }, neighbours = NEIGHBOURS) {
     first > 0 && "…",
     text.slice(first, from),
     span && h("mark", {}, text.slice(from, to)),
-    text.slice(to, last),
+    text.slice(to, last).trimEnd(), // or the ellipsis may wrap by itself
     last < text.length && "…",
   );
 }

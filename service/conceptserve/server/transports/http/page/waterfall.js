@@ -1,6 +1,6 @@
 // The sum, as steps from the bias through each term to the logit.
 
-import { button, h, modelLabelled, note, plain, signed } from "./dom.js";
+import { button, fitAmounts, h, modelLabelled, note, plain, signed } from "./dom.js";
 import { className, conceptTitle, worded } from "./wording.js";
 
 // `open` is the id of the concept whose `details(term)` show, and `toggle(id)` changes it.
@@ -55,7 +55,7 @@ export function waterfall(model, explanation, { open, toggle, details, threshold
       threshold && h("span", {}, h("i.threshold"), `threshold ${signed(limit)}`),
       terms.length > 0 && h("span", {}, "Open a term to see or correct it."),
     ),
-    h(isRuleList ? "ol.waterfall.listed" : "ol.waterfall", {}, steps.map(row)),
+    fitAmounts(h(isRuleList ? "ol.waterfall.listed" : "ol.waterfall", {}, steps.map(row))),
   ];
 }
 
