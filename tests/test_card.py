@@ -1,15 +1,20 @@
-"""The card's headline and hash, the demo models' cards, and the demo's ports."""
+"""The card's headline, hash and names, the demo models' cards, and the demo's ports."""
 
+import base64
 import re
+import shutil
 import socket
 import subprocess
 import sys
 
 import pytest
 
+import loan_models
+import made_up_reviews
 from conceptserve.bundle.reading import open_bundle
 from conceptserve.bundle.versions import card_path
 from conceptserve.cli.demo import demo_directory
+from conceptserve_training.revise.renaming import rename
 from json_reports import run
 
 
@@ -24,6 +29,31 @@ def test_the_headline_never_counts_training_rows(directory, penguins_csv, tmp_pa
     assert report["held_out"]["measured"] == "export"
     assert headline(page.read_text()).startswith("It is right for 100.0% of 52 test examples")
     assert "may include examples that the model was trained on" in page.read_text()
+
+
+def card_of(model, data, folder):
+    run("audit", model, data, "--split=all", "--effort=0.01", "--out", folder / "card.html")
+    return (folder / "card.html").read_text("utf-8")
+
+
+def test_a_renamed_column_has_one_name_in_the_curves(tmp_path, tmp_path_factory):
+    exported, loans = loan_models.trained(tmp_path_factory)
+    model = shutil.copytree(exported / "curves", tmp_path / "curves")
+    rename(model / "1", [("debts", "loans held")], None)
+    section = card_of(model, loans, tmp_path).split('<h2 id="model">')[1].split("<h2>Compar")[0]
+    plots = "".join(base64.b64decode(one).decode() for one in re.findall('base64,(.*?)"', section))
+    assert "<h3>loans held &amp; home</h3>" in section
+    assert plots.count(">loans held<") == 2
+    assert "debts" not in section + plots
+
+
+@pytest.mark.parametrize(("task", "word"), [("classification", "class"), ("regression", "stars")])
+def test_a_label_that_is_a_number_has_a_word_before_it(reviews, tmp_path, task, word):
+    where = {"out": tmp_path, "checkpoints": tmp_path / "checkpoints"}
+    made_up_reviews.train("linear", reviews, label="stars", task=task, **where)
+    card = card_of(tmp_path / "linear", reviews, tmp_path)
+    assert set(re.findall(r"<small>([a-z ]*)\d</small></blockquote>", card)) == {f"{word} "}
+    assert not re.search(r"favours \d", card)
 
 
 @pytest.mark.parametrize("model", ["penguins", "fashion"])
