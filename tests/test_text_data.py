@@ -258,3 +258,57 @@ def test_a_language_without_spaces_is_explained(capsys):
         words_spec(texts)
     words_spec([*texts, "มาก", "มาก"])
     assert "91% of the words are too rare" in "".join(capsys.readouterr())
+
+
+def test_every_file_that_is_not_utf_8_is_named(tmp_path):
+    write(tmp_path / "good/1.txt", "crème".encode("utf-16"))
+    write(tmp_path / "bad/2.txt", "crème".encode("cp1252"))
+    with pytest.raises(InvalidInputError, match=r"(?s)2 examples .*2\.txt: .*1\.txt: got the byte"):
+        read_source(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("stray", "message"),
+    [
+        ("good/screenshot.png", "Ignoring 2 .txt files, since there are images, such as"),
+        ("index.csv", "Reading the table index.csv, and not the folders of .txt files"),
+    ],
+)
+def test_training_names_the_file_that_it_reads_in_place_of_texts(stray, message, tmp_path, capsys):
+    for name in ("good/1.txt", "bad/2.txt", stray):
+        write(tmp_path / name, "file,author\n1.txt,Ann\n")
+    read_source(tmp_path)
+    assert message in capsys.readouterr().err
+
+
+def test_a_split_in_json_lines_is_not_left_out_silently(tmp_path, capsys):
+    write(tmp_path / "train.csv", "note,label\nfrom the CSV,a\n")
+    for name in ("train", "test", "notes"):
+        write(tmp_path / f"{name}.jsonl", json.dumps({"note": name, "label": "a"}))
+    assert texts_in(tmp_path) == ["from the CSV"]
+    assert "Ignoring 'test.jsonl'. Save" in capsys.readouterr().err
+
+
+def test_a_file_with_no_header_is_told_of_columns(tmp_path):
+    with pytest.raises(InvalidInputError, match=r"no text column 'note'.*no header.*--columns"):
+        texts_in(write(tmp_path / "t.csv", "The soup was stale.,bad\nA tasty pasta!,good\n"))
+
+
+def test_a_last_column_of_ids_is_named_as_the_label(reviews):
+    frame = pd.read_csv(reviews).drop_duplicates("review").reset_index()[["review", "index"]]
+    with pytest.raises(InvalidInputError, match=r"'index', with .* as the label; .* --label"):
+        prepared("linear", frame, None, text="review")
+
+
+def test_only_families_that_read_texts_are_advised_for_a_task(reviews):
+    with pytest.raises(InvalidInputError, match=r"These families can: 'cbm', 'linear'$"):
+        prepared("protonet", reviews, "stars", text="review", task="regression")
+
+
+def test_a_few_right_answers_are_not_called_chance(where, capsys):
+    rows = [(f"{mood} soup number {n}", mood) for mood in ("tasty", "stale") for n in range(6)]
+    frame = pd.DataFrame(rows, columns=["note", "label"])
+    conceptserve_training.train("linear", frame, text="note", settings={"folds": 0}, **where)
+    said = " ".join(capsys.readouterr().err.split())
+    assert "too few validation examples (2) to tell whether the model, with accuracy 100.0%" in said
+    assert "stuck at chance" not in said

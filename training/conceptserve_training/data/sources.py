@@ -14,7 +14,7 @@ from conceptserve_training.data.layouts.folders import read_folders
 from conceptserve_training.data.layouts.frame import DataFrame, read_frame
 from conceptserve_training.data.layouts.idx import read_idx
 from conceptserve_training.data.layouts.table import TableReader
-from conceptserve_training.data.layouts.text_files import read_text_folders
+from conceptserve_training.data.layouts.text_files import has_text_folders, read_text_folders
 from conceptserve_training.recipe import Recipe
 
 _LAYOUTS = (
@@ -44,6 +44,10 @@ def read_source(
     # A table of labels takes priority, since the folders beside it may not be classes.
     files = _files_in(path, TABLE_SUFFIXES - {".txt"})
     if named := _read_named_files(files, label_column, tables):
+        marked = {example.split for example in named.examples} | {None}
+        lines = _files_in(path, JSON_LINES_SUFFIXES)
+        if ignored := [file.name for file in lines if split_named(file.name) not in marked]:
+            progress.warn(f"Ignoring {listed(ignored)}. Save every split as JSON lines, or none.")
         return named
     source = Source("image", examples) if (examples := read_idx(path)) else read_folders(path)
     if not source.examples:
@@ -53,6 +57,11 @@ def read_source(
             if named := _read_named_files(lines, label_column, tables):
                 return named
         if len(files) == 1:
+            if has_text_folders(path):
+                progress.warn(
+                    f"Reading the table {files[0].name}, and not the folders of .txt files beside "
+                    "it. To learn from those, move the table away."
+                )
             return tables.read(files[0], label_column)
         source = read_text_folders(path)
     if not source.examples:

@@ -14,11 +14,10 @@ from conceptserve_training import progress
 from conceptserve_training.data.concepts import Vocabulary, match_columns
 from conceptserve_training.data.dataset import Dataset, Encoded, Example, Split
 from conceptserve_training.data.disk_array import DiskArray
+from conceptserve_training.data.problems import require_readable
 from conceptserve_training.data.ragged_array import RaggedArray
 from conceptserve_training.inputs.registry import input_kind
 from conceptserve_training.targets.target import Target
-
-_PROBLEMS_SHOWN = 100
 
 
 def encode(examples: Sequence[Example], spec: InputSpec, target: Target) -> Encoded:
@@ -40,12 +39,7 @@ def encode_splits(
     for name, examples in splits.items():
         inputs, no_concepts = _decode(examples, spec, problems), np.empty((len(examples), 0), int)
         encoded[name] = Encoded(examples, inputs, labels[name], no_concepts, weights.get(name))
-    if problems:
-        lines = "".join(f"\n  {problem}" for problem in problems[:_PROBLEMS_SHOWN])
-        if len(problems) > _PROBLEMS_SHOWN:
-            lines += f"\n  and {len(problems) - _PROBLEMS_SHOWN} more"
-        many = f"{len(problems)} examples can't be read. Fix or remove them:{lines}"
-        raise InvalidInputError(many if len(problems) > 1 else problems[0])
+    require_readable(problems)
     dataset = Dataset(spec, target.classes, encoded)
     return vocabulary.add_labels(dataset) if vocabulary else dataset
 

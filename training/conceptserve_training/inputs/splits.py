@@ -93,9 +93,15 @@ def split_examples(source: Source, recipe: Recipe) -> dict[Split, list[Example]]
                 f"got too few different values of {column!r} to set any aside for validation; "
                 "expected at least three. Name another column, or mark a val split"
             )
+        column, count = source.label_column, len({example.label for example in pool})
+        hint = (
+            f". The column {column!r}, with {count} different values, was taken as the label; "
+            "name another with --label"
+        )
         raise InvalidInputError(
             f"got {len(pool)} training examples, too few to set any aside for validation; "
             "expected at least three in a class. Add more examples, or mark a val split"
+            + (hint if column else "")
         )
     return {name: examples for name, examples in splits.items() if examples}
 

@@ -97,7 +97,7 @@ def prepare_run(
     defaults = family.recipe_type.defaults_for(source.kind)
     recipe = family.recipe_type.from_settings({**defaults, **settings})
     _check_label_column(source, where, label, getattr(recipe, "concepts", ()))
-    _require_task(family, recipe)
+    _require_task(family, recipe, source.kind)
     spec = None
     for earlier in (run for run in unfinished if run.family == family.name):
         for own in _possible_recipes(family, settings, source):
@@ -263,14 +263,15 @@ def _refuse_picture_settings(family: type[Family], settings: dict[str, object]) 
             )
 
 
-def _require_task(family: type[Family], recipe: Recipe) -> None:
+def _require_task(family: type[Family], recipe: Recipe, kind: str) -> None:
     def mismatch(candidate: type[Family]) -> str | None:
         if recipe.task not in candidate.tasks:
             return f"can't learn the task {recipe.task}"
         return "takes no --weights" if recipe.weights and not candidate.takes_weights else None
 
     if reason := mismatch(family):
-        suitable = [name for name, other in FAMILIES.items() if not mismatch(other)]
+        readers = {name: other for name, other in FAMILIES.items() if kind in other.input_kinds}
+        suitable = [name for name, other in readers.items() if not mismatch(other)]
         raise InvalidInputError(f"{family.name} {reason}. These families can: {listed(suitable)}")
 
 

@@ -21,7 +21,7 @@ from conceptserve_training.loop.optimizer import StageOptimizer
 from conceptserve_training.loop.resuming import Position, ResumeFile, Snapshot
 from conceptserve_training.targets.target import HeldOut
 
-_MIN_VAL_EXAMPLES = 30  # with fewer, a result at chance may be bad luck, so it is only a warning
+_MIN_VAL_EXAMPLES = 30  # with fewer, even a good model may fail to beat guessing clearly
 _STEPS_PER_LOSS_CHECK = 20  # not every step, since reading a loss makes the CPU wait for the GPU
 
 
@@ -49,10 +49,16 @@ def require_learning(model: Family, feed: Feed, checkpoint: Path) -> None:
     logits, labels, weights = held_out(model, feed)
     calibrated = HeldOut(logits / float(model.temperature), labels, weights)
     message = model.target.chance_warning(calibrated, feed.dataset.splits["train"].labels)
-    if message and len(labels) >= _MIN_VAL_EXAMPLES:
+    if not message:
+        return
+    if len(labels) >= _MIN_VAL_EXAMPLES:
         raise ChanceError(f"{message} To export it anyway, run: conceptserve export {checkpoint}")
-    if message:
-        progress.warn(message)
+    score, _ = model.target.validate(torch.from_numpy(logits), torch.from_numpy(labels))
+    progress.warn(
+        f"There are too few validation examples ({len(labels)}) to tell whether the model, with "
+        f"{model.target.score_in_words(score)}, beats guessing. Add examples until there are "
+        f"{_MIN_VAL_EXAMPLES}, or score it on other data with `conceptserve evaluate`."
+    )
 
 
 class _Run:

@@ -49,6 +49,11 @@ def read_folders(root: Path) -> Source:
         )
     if examples and empty:
         progress.warn(f"There is no image in {listed(empty)}. Fill or remove such folders.")
+    if examples and (texts := skipped.pop(".txt", 0)):
+        progress.say(
+            f"Ignoring {texts} .txt files, since there are images, such as {examples[0].origin}. "
+            "To learn from the texts, move the images away."
+        )
     if examples and skipped:
         progress.say(f"Ignoring {skipped.total()} files of unsupported types: {listed(skipped)}.")
     return Source("image", examples, objection=_objection(root, list(parents), others, examples))

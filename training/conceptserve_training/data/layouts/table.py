@@ -62,7 +62,8 @@ class TableReader(NamedTuple):
         if text and not table.text_column:
             raise InvalidInputError(
                 f"{path} has no text column {quoted(text)}; expected one of "
-                f"{listed(table.columns, text)}. Rename the column, or name it with --text"
+                f"{listed(table.columns, text)}. Rename the column, or name it with --text. If the "
+                "file has no header, give the columns' names with --columns"
             )
         return table
 

@@ -8,10 +8,16 @@ from conceptserve.files import files_under
 from conceptserve_training import progress
 from conceptserve_training.data.dataset import Example, Source, split_named
 from conceptserve_training.data.layouts.folders import class_name, split_folders, subfolders
+from conceptserve_training.data.problems import require_readable
 
 
 def is_text_file(file: Path) -> bool:
     return file.suffix.lower() == ".txt"
+
+
+def has_text_folders(root: Path) -> bool:
+    """Whether several folders hold .txt files, as classes or splits would."""
+    return sum(any(map(is_text_file, files_under(one))) for one in subfolders(root)) > 1
 
 
 def read_text_file(file: Path) -> str:
@@ -29,14 +35,19 @@ def read_text_file(file: Path) -> str:
 
 def read_text_folders(root: Path) -> Source:
     parents, examples = split_folders(root), list[Example]()
-    empty, skipped = [], Counter[str]()
+    empty, skipped, problems = [], Counter[str](), list[str]()
     for parent, split in (parents or {root: None}).items():
         for folder in subfolders(parent):
             files, label = list(files_under(folder)), class_name(folder)
             texts = list(filter(is_text_file, files))
-            examples += [Example(read_text_file(file), label, split, str(file)) for file in texts]
+            for file in texts:
+                try:
+                    examples.append(Example(read_text_file(file), label, split, str(file)))
+                except InvalidInputError as error:
+                    problems.append(str(error))
             skipped.update(f.suffix.lower() or f.name for f in files if not is_text_file(f))
             empty += [] if texts else [str(folder.relative_to(root))]
+    require_readable(problems)
     if not examples:
         return Source("text", [])
     labels = sorted({example.label for example in examples})
