@@ -76,11 +76,20 @@ def test_a_class_is_enrolled_from_sentences_files_or_a_table(models, tmp_path):
 
 @pytest.mark.parametrize(
     ("given", "message"),
-    [("parkng.csv", "doesn't exist"), (" ", "nothing to read"), (None, "no row whose 'mood' is")],
+    [
+        *((name, "doesn't exist") for name in ("parkng.csv", "parking.cvs", "my car.jpg", r"a\b")),
+        (" ", "nothing to read"),
+        (None, "no row whose 'mood' is"),
+    ],
 )
 def test_enrolling_refuses_what_is_no_example(given, message, models, reviews):
     with pytest.raises(InvalidInputError, match=message):
         run("enroll", models / "protonet", "parking", given or reviews)
+
+
+def test_enrolling_with_a_column_takes_no_sentence(models):
+    with pytest.raises(InvalidInputError, match="'tickets' doesn't exist"):
+        run("enroll", models / "protonet", "parking", "tickets", "--text", "body")
 
 
 @pytest.mark.parametrize("family", ["linear", "cbm", "protopnet"])

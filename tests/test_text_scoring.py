@@ -40,6 +40,12 @@ def test_the_terminal_shows_this_phrase_beside_that_phrase(text_models):
         assert f'is like "{words(source.text, source.span)}"' in shown
 
 
+def test_the_opposite_of_not_mentioned_is_mentioned(text_models):
+    shown = predict(text_models / "cbm", REVIEW, "--set", "service=bad", "--top-k=20").stdout
+    assert "service is mentioned" in shown
+    assert "service is not good" in shown
+
+
 def test_the_terminal_shows_the_nearest_example(text_models):
     model = load(text_models / "protonet")
     term = model.predict(REVIEW).explanation.terms[0]
@@ -118,7 +124,7 @@ def test_a_table_is_scored_with_its_passages(text_models, suffix):
 
 def test_flags_for_another_kind_of_model_are_refused(text_models, directory):
     with pytest.raises(InvalidInputError, match="--picture: 'linear' reads texts"):
-        predict(text_models / "linear", REVIEW, "--picture", "why.png")
+        predict(text_models / "linear", REVIEW * 9, "--picture", "why.png")
     with pytest.raises(InvalidInputError, match="--text: 'penguins' doesn't read texts"):
         predict(directory / "penguins", "rows.csv", "--text", "review")
 

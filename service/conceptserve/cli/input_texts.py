@@ -8,13 +8,11 @@ from stat import S_ISDIR, S_ISREG
 
 from conceptserve.cli.input_files import ROW_SUFFIXES, InputReader, Item
 from conceptserve.errors import InvalidInputError, listed, quoted
-from conceptserve.files import IMAGE_SUFFIXES
 from conceptserve.inputs.raw import RawInput, name_of_texts, raw_input
+from conceptserve.inputs.text_arguments import looks_like_a_file
 from conceptserve.results import ModelInfo
 from conceptserve.tables import table as tables
 
-# One word with a slash or a suffix. Anything else needs a known suffix to be taken for a file.
-_FILE_NAME = re.compile(r"\S*[/\\]\S*|\S+\.[A-Za-z][A-Za-z0-9]{0,7}")
 # Perhaps a mistyped one. "{name} lost a card" is a text.
 _JSON_ROW = re.compile(r"""\s*\{(\s*["'].*|.*\}\s*)""", re.DOTALL)
 
@@ -44,12 +42,7 @@ class TextInputReader(InputReader):
             yield from map(self._with_text, super()._read(argument))
         elif S_ISREG(mode):
             raise self._ambiguous(argument, "it is a file, but not a .txt file or a table")
-        elif (
-            suffix in ROW_SUFFIXES | IMAGE_SUFFIXES
-            or _FILE_NAME.fullmatch(argument)
-            or self._expects_tables
-            or self._needed
-        ):
+        elif looks_like_a_file(argument) or self._expects_tables or self._needed:
             raise self._ambiguous(argument, "no such file or folder")
         else:
             yield Item(argument, RawInput("text", argument))

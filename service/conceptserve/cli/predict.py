@@ -95,7 +95,8 @@ def predict(
         raise InvalidInputError(f"--out: {out} is an input; expected a new file's name")
     if picture and len(inputs) > 1:
         raise InvalidInputError(f"--picture: got {len(inputs)} inputs; expected one image")
-    if picture and (holds_rows(inputs[0]) or Path(inputs[0]).is_dir()):
+    # Unlike Path.is_dir, this takes a text that is too long to be a name.
+    if picture and (holds_rows(inputs[0]) or os.path.isdir(inputs[0])):  # noqa: PTH112
         raise InvalidInputError(f"--picture: got {quoted(inputs[0])}; expected an image")
     options = Options(
         top_k=top_k,

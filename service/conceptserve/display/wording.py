@@ -31,5 +31,10 @@ def worded(term: Term) -> Worded:
     if not (term.group and name.startswith(f"{term.group}=")):
         return Worded(f"{name}: absent" if share and is_absent else name, value)
     category = name.removeprefix(f"{term.group}=")
-    sentence = f"{term.group.replace('_', ' ')} is {'not ' * is_absent}{category}"
+    sentence = f"{term.group.replace('_', ' ')} is {_opposite(category) if is_absent else category}"
     return Worded(sentence, "" if value in (category, "yes", "no") else value)
+
+
+def _opposite(category: str) -> str:
+    """That of "not mentioned" is "mentioned"."""
+    return category[4:] if category.lower().startswith(("not ", "not_")) else f"not {category}"

@@ -16,6 +16,10 @@ _LONGEST_WORD = 40  # characters by which a passage may grow at each end, to fin
 _JOINER = "\u200d"  # between the parts of one emoji
 _SKIN_TONES = range(0x1F3FB, 0x1F400)
 _FLAG_LETTERS = range(0x1F1E6, 0x1F200)
+_WITHOUT_SPACES = (  # how the names of such scripts' letters start
+    *("CJK", "IDEOGRAPHIC", "BOPOMOFO", "HIRAGANA", "KATAKANA", "HALFWIDTH KATAKANA"),
+    *("THAI", "LAO", "KHMER", "MYANMAR"),
+)
 
 
 class TokenizedText(NamedTuple):
@@ -135,5 +139,5 @@ def _is_mark(character: str) -> bool:
 
 
 def _is_letter(character: str) -> bool:
-    """Chinese and Japanese have no spaces, so each of their characters counts as a word."""
-    return character.isalnum() and unicodedata.east_asian_width(character) != "W"
+    """In a script with no spaces between its words, each character counts as a word."""
+    return character.isalnum() and not unicodedata.name(character, "").startswith(_WITHOUT_SPACES)

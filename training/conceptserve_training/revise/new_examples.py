@@ -6,7 +6,8 @@ from pathlib import Path
 
 from conceptserve.bundle.manifest import Manifest, TextSpec
 from conceptserve.errors import InvalidInputError, listed, quoted
-from conceptserve.files import JSON_LINES_SUFFIXES, TABLE_SUFFIXES, files_under, is_image
+from conceptserve.files import files_under, is_image
+from conceptserve.inputs.text_arguments import looks_like_a_file
 from conceptserve.tables.cells import canonical, canonical_label
 from conceptserve.tables.table import NO_HINTS
 from conceptserve_training import progress
@@ -14,8 +15,6 @@ from conceptserve_training.data.dataset import Example
 from conceptserve_training.data.layouts.table import TableReader
 from conceptserve_training.data.layouts.text_files import is_text_file, read_text_file
 from conceptserve_training.recipe import Recipe
-
-_TABLES = TABLE_SUFFIXES | JSON_LINES_SUFFIXES
 
 
 def new_examples(
@@ -42,11 +41,10 @@ def _texts(given: str, label: str, reader: TableReader, manifest: Manifest) -> l
     path = Path(given)
     # Unlike Path.exists, this takes a sentence that is too long to be a name.
     if not os.path.exists(given):  # noqa: PTH110
-        is_a_path = "/" in given and len(given.split()) == 1
-        if is_a_path or path.suffix.lower() in _TABLES:
+        if looks_like_a_file(given) or reader.recipe.text:  # --text says that it is a table
             raise InvalidInputError(
                 f"{quoted(given)} doesn't exist; expected a sentence, a table, a .txt file or a "
-                "folder of .txt files"
+                "folder of .txt files. If it is the sentence, put it in a .txt file"
             )
         return [Example(given, label, None, f"the text {quoted(given)}")]
     if path.is_dir():
