@@ -262,3 +262,19 @@ def test_copies_within_a_group_do_not_narrow_an_interval(values):
     often = clustered_estimate(values.repeat(9), np.arange(40).repeat(9))
     assert (often.low, often.high) == pytest.approx((once.low, once.high))
     assert once.low < values.mean() < once.high
+
+
+def test_an_interval_stays_within_what_is_possible():
+    cosine = clustered_estimate(np.array([1.0, 1.0, -1.0]), np.arange(3), least=-1, most=1)
+    assert (cosine.low, cosine.value, cosine.high) == pytest.approx((-1, 1 / 3, 1))
+
+
+def test_a_rare_word_is_no_proxy_for_a_small_group(audit, train, reviews, tmp_path):
+    rows = [row | {"writer": "guest"} for row in read_rows(reviews)]
+    for row in rows[::100]:
+        row["review"] += " Marvellous."
+    rows[0]["writer"] = "critic"
+    data = write_rows(tmp_path / "writers.csv", rows)
+    bundle = train("linear", data, group=None, settings={"test_fraction": 0})
+    assert "marvellous" in {one.name for one in open_bundle(bundle).manifest.concepts}
+    assert "proxies" not in levels(audit(bundle, data, "--protected", "writer"))

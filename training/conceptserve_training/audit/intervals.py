@@ -37,8 +37,13 @@ def estimate(values: np.ndarray) -> Estimate:
     return Estimate(len(values), *_interval(values, _RISK))
 
 
-def clustered_estimate(values: np.ndarray, clusters: np.ndarray) -> Estimate:
-    """For values that are independent only between clusters, so that these set the interval."""
+def clustered_estimate(
+    values: np.ndarray, clusters: np.ndarray, least: float = -math.inf, most: float = math.inf
+) -> Estimate:
+    """For values that are independent only between clusters, so that these set the interval.
+
+    It stays within `least` and `most`, the limits of any value.
+    """
     mean, members = float(values.mean()), np.unique(clusters, return_inverse=True)[1]
     sums = np.bincount(members, values - mean)
     if (count := len(sums)) < 2:
@@ -49,7 +54,7 @@ def clustered_estimate(values: np.ndarray, clusters: np.ndarray) -> Estimate:
         quantile = float(stats.t.isf(_RISK / 2, count - 1))
         return Estimate(len(values), mean, *wilson(mean, size, quantile))
     margin = float(stats.t.isf(_RISK / 2, count - 1)) * math.sqrt(variance)
-    return Estimate(len(values), mean, mean - margin, mean + margin)
+    return Estimate(len(values), mean, max(mean - margin, least), min(mean + margin, most))
 
 
 def widest_gap(groups: Mapping[str, np.ndarray], tests: int = 1) -> Gap | None:

@@ -16,6 +16,7 @@ from conceptserve_training.targets.ranking import ranking_scores
 
 _SHOWN = 5
 _MIN_ASSOCIATION = 0.1
+_MIN_FOUND = 10  # examples; among thousands of rarer words, some always match a small group
 _MIN_EXAMPLES, _MAX_EXAMPLES = 30, 3000
 
 
@@ -66,7 +67,7 @@ def _candidates(
     concepts, sizes = subject.manifest.concepts, np.abs(subject.contributions).sum(0, np.float64)
     shares = sizes / (sizes.sum() or 1)
     if not subject.columns:
-        used = np.flatnonzero(subject.in_use)
+        used = np.flatnonzero(subject.in_use & ((subject.activations != 0).sum(0) >= _MIN_FOUND))
         values = subject.activations[:, used]
         levels = [_deciles(own).searchsorted(own, "right") for own in values.T]
         return [concepts[i].name for i in used], values, levels, shares[used].tolist()

@@ -154,10 +154,10 @@ def _effects(
 
     return Effects(
         pairs=len(groups),
-        error=clustered_estimate(errors, groups),
-        error_of_no_change=clustered_estimate(sizes, groups),
+        error=clustered_estimate(errors, groups, least=0),
+        error_of_no_change=clustered_estimate(sizes, groups, least=0),
         error_removed=clustered_estimate(sizes - errors, groups),
-        cosine=clustered_estimate(cosines, groups),
+        cosine=clustered_estimate(cosines, groups, least=-1, most=1),
         label_direction=agreement(predicted),
         label_direction_of_rewrite=agreement(real),
     )
