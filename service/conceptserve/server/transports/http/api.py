@@ -2,9 +2,6 @@
 
 import asyncio
 import re
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
 
 from google.protobuf.message import Message
 
@@ -17,6 +14,7 @@ from conceptserve.protocol.json_requests import EXAMPLE, parse_request
 from conceptserve.protocol.requests import RequestMessage, read_request
 from conceptserve.server.service import PredictionService
 from conceptserve.server.telemetry.calls import Call
+from conceptserve.server.transports.http.routes import HttpRequest, Reply, Route
 from conceptserve.v1 import prediction_pb2 as pb
 
 _SMALL_BYTES = 2**15  # a larger body is parsed off the event loop
@@ -24,25 +22,6 @@ _JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s*[{\[]")
 # Text: UTF-16, or printable characters other than a Netpbm header. Only DICOM may start so.
 _TEXT_START = re.compile(rb"\xff\xfe|\xfe\xff|(?!P\d\s)[ -~\t\r\n]{16}")
 _OPTIONS = pb.ExplainOptions.DESCRIPTOR
-
-
-class HttpRequest(NamedTuple):
-    path: dict[str, str]
-    query: Mapping[str, str]
-    content_type: str
-    body: bytes
-
-
-@dataclass
-class Route:
-    verb: str
-    path: str  # with {name} for a variable segment
-    method: str  # its name in the log and the metrics
-    answer: Callable[[HttpRequest, Call], Awaitable[bytes]]
-    media_type: str = "application/json"
-
-    def __post_init__(self) -> None:
-        self.pattern = re.compile(re.sub(r"\{(\w+)\}", r"(?P<\1>[^/]+)", self.path))
 
 
 class Api:
@@ -57,16 +36,17 @@ class Api:
             Route("GET", "/v1/models/{name}/concepts/{id}", "GetConcept", self._get_concept),
         ]
 
-    async def _predict(self, http: HttpRequest, call: Call) -> bytes:
+    async def _predict(self, http: HttpRequest, call: Call) -> Reply:
         request = pb.PredictRequest()
-        if http.content_type.startswith("multipart/"):
+        content_type = http.headers.get("Content-Type", "").lower()
+        if content_type.startswith("multipart/"):
             raise InvalidInputError(
                 "got a multipart form; expected JSON, or the image file itself as the body, as "
                 "`curl --data-binary @photo.jpg` sends it"
             )
         # Look at the body too, since by default curl labels both JSON and images as form data.
         is_dicom = is_dicom_data(http.body)  # its first 128 bytes may be any text
-        is_json = "json" in http.content_type or (not is_dicom and _JSON_START.match(http.body))
+        is_json = "json" in content_type or (not is_dicom and _JSON_START.match(http.body))
         if not (is_json or is_dicom) and _TEXT_START.match(http.body):
             raise InvalidInputError(
                 f"the body: got text that starts with {quoted(http.body[:20])}; expected an "
@@ -75,26 +55,26 @@ class Api:
         if not is_json and http.body:
             request.input.image = http.body
         await _fill(request, http, bool(is_json))
-        return await self._service.predict(read_request(request), call, json_form.reply)
+        return Reply(await self._service.predict(read_request(request), call, json_form.reply))
 
-    async def _predict_batch(self, http: HttpRequest, call: Call) -> bytes:
+    async def _predict_batch(self, http: HttpRequest, call: Call) -> Reply:
         await _fill(request := pb.PredictBatchRequest(), http, is_json=True)
-        return await self._service.predict(read_request(request), call, json_form.reply)
+        return Reply(await self._service.predict(read_request(request), call, json_form.reply))
 
-    async def _feedback(self, http: HttpRequest, call: Call) -> bytes:
+    async def _feedback(self, http: HttpRequest, call: Call) -> Reply:
         for key in http.query:
-            raise InvalidInputError(f"the query: got {quoted(key)}; expected it in the body")
+            raise InvalidInputError(f"the query: got {quoted(key)}; expected no query")
         _name_model(request := parse_feedback(http.body), http)
         return _json(await self._service.feedback(request, call))
 
-    async def _list_models(self, http: HttpRequest, call: Call) -> bytes:
+    async def _list_models(self, http: HttpRequest, call: Call) -> Reply:
         return _json(await self._service.list_models(pb.ListModelsRequest(), call))
 
-    async def _get_model(self, http: HttpRequest, call: Call) -> bytes:
+    async def _get_model(self, http: HttpRequest, call: Call) -> Reply:
         request = pb.GetModelRequest(model=http.path["name"], version=version_in(http))
         return await asyncio.to_thread(_json, await self._service.get_model(request, call))
 
-    async def _get_concept(self, http: HttpRequest, call: Call) -> bytes:
+    async def _get_concept(self, http: HttpRequest, call: Call) -> Reply:
         request = pb.GetConceptRequest(model=http.path["name"], version=version_in(http))
         request.concept_id = _whole_number("the concept's id", http.path["id"])
         return _json(await self._service.get_concept(request, call))
@@ -144,5 +124,5 @@ def _whole_number(name: str, text: str) -> int:
     return int(text)
 
 
-def _json(message: Message) -> bytes:
-    return to_bytes(as_document(message))
+def _json(message: Message) -> Reply:
+    return Reply(to_bytes(as_document(message)))

@@ -13,10 +13,11 @@ from conceptserve.runtime.priority import lower_thread_priority
 from conceptserve.server.models.catalog import Catalog
 from conceptserve.server.models.versions import LoadedVersions
 from conceptserve.server.telemetry.calls import Call
-from conceptserve.server.transports.http.api import HttpRequest, Route, version_in
+from conceptserve.server.transports.http.api import version_in
 from conceptserve.server.transports.http.explorer_details import details
 from conceptserve.server.transports.http.model_cards import has_card
 from conceptserve.server.transports.http.previews import preview
+from conceptserve.server.transports.http.routes import HttpRequest, Reply, Route
 
 _MEDIA_TYPES = {
     ".html": "text/html; charset=utf-8",
@@ -46,28 +47,29 @@ class Explorer:
         self.routes = [
             Route("GET", "/explorer/models", "Watch", self._list),
             Route("GET", "/explorer/models/{name}", "Explore", self._details),
-            Route("GET", "/explorer/models/{name}/card", "Card", self._card, _MEDIA_TYPES[".html"]),
+            Route("GET", "/explorer/models/{name}/card", "Card", self._card),
             Route("POST", "/explorer/models/{name}/preview", "Preview", self._preview),
         ]
 
-    async def _list(self, http: HttpRequest, call: Call) -> bytes:
-        return await asyncio.to_thread(_listing, self._catalog.models_once_ready())
+    async def _list(self, http: HttpRequest, call: Call) -> Reply:
+        return Reply(await asyncio.to_thread(_listing, self._catalog.models_once_ready()))
 
-    async def _details(self, http: HttpRequest, call: Call) -> bytes:
+    async def _details(self, http: HttpRequest, call: Call) -> Reply:
         predictor = await self._catalog.predictor(http.path["name"], version_in(http), call)
-        return await asyncio.to_thread(details, predictor)
+        return Reply(await asyncio.to_thread(details, predictor))
 
-    async def _card(self, http: HttpRequest, call: Call) -> bytes:
+    async def _card(self, http: HttpRequest, call: Call) -> Reply:
         predictor = await self._catalog.predictor(http.path["name"], version_in(http), call)
         if not await asyncio.to_thread(has_card, predictor.bundle):
             raise NotFoundError("this version has no model card; `conceptserve audit` writes one")
-        return await asyncio.to_thread(card_path(predictor.bundle.path).read_bytes)
+        card = await asyncio.to_thread(card_path(predictor.bundle.path).read_bytes)
+        return Reply(card, _MEDIA_TYPES[".html"])
 
-    async def _preview(self, http: HttpRequest, call: Call) -> bytes:
+    async def _preview(self, http: HttpRequest, call: Call) -> Reply:
         """The body is an image file. It takes a place in the model's queue, like a prediction."""
         with self._catalog.executor(http.path["name"], call).admission.reserve(call):
             loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(self._previewer, preview, http.body)
+            return Reply(await loop.run_in_executor(self._previewer, preview, http.body))
 
 
 def _listing(models: Mapping[str, LoadedVersions]) -> bytes:

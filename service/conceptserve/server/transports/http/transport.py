@@ -22,11 +22,10 @@ from conceptserve.protocol.json_form import to_bytes
 from conceptserve.server.ports import bind_socket, http_url
 from conceptserve.server.settings import Settings
 from conceptserve.server.telemetry.calls import Call, CallTracker, public_error
-from conceptserve.server.transports.http.api import HttpRequest, Route
 from conceptserve.server.transports.http.connections import Connections
-from conceptserve.server.transports.http.endpoints import Endpoint, EndpointRequest, Reply
 from conceptserve.server.transports.http.explorer import page_files
 from conceptserve.server.transports.http.origins import OriginChecker
+from conceptserve.server.transports.http.routes import JSON, HttpRequest, Reply, Route
 from conceptserve.server.transports.receiver import Receiver
 
 TIMEOUT_HEADER = "x-timeout-seconds"
@@ -70,7 +69,7 @@ class HttpTransport:
 
     def __init__(
         self,
-        routes: Sequence[Route | Endpoint],
+        routes: Sequence[Route],
         settings: Settings,
         receiver: Receiver,
         calls: CallTracker,
@@ -105,7 +104,7 @@ class HttpTransport:
             if path in self._files:
                 if verb != "GET":
                     raise _WrongVerbError(verb, "GET")
-                return _response(*self._files[path], policy=_PAGE_POLICY)
+                return _response(Reply(*self._files[path]), policy=_PAGE_POLICY)
             route, names = self._find(verb, path)
         except ConceptServeError as error:
             return _error_response(error, "", path)
@@ -118,7 +117,7 @@ class HttpTransport:
             response.force_close()
         return response
 
-    def _find(self, verb: str, path: str) -> tuple[Route | Endpoint, dict[str, str]]:
+    def _find(self, verb: str, path: str) -> tuple[Route, dict[str, str]]:
         for route in self._routes:
             if found := route.pattern.fullmatch(path):
                 if route.verb != verb:
@@ -135,12 +134,12 @@ class HttpTransport:
         )
 
     async def _call(
-        self, route: Route | Endpoint, names: dict[str, str], request: web.BaseRequest
+        self, route: Route, names: dict[str, str], request: web.BaseRequest
     ) -> web.Response:
         headers = request.headers
-        if isinstance(route, Endpoint) and route.is_probe:
+        if route.is_probe:
             call = Call("http", route.method, "", None)
-            return _reply_response(await route.answer(EndpointRequest(names, headers, b""), call))
+            return _response(await route.answer(HttpRequest(names, {}, headers, b""), call))
         call = self._calls.begin("http", route.method, headers.get(REQUEST_ID, ""), None, headers)
         if call.trace:
             call.trace.describe_http(request.method, route.path, request.path, request.scheme)
@@ -149,16 +148,8 @@ class HttpTransport:
             if TIMEOUT_HEADER in headers:
                 call.set_timeout(_seconds(headers[TIMEOUT_HEADER]))
             body = await self._body(request, call) if route.verb == "POST" else b""
-            if isinstance(route, Endpoint):
-                reply = await route.answer(EndpointRequest(names, headers, body), call)
-                response = _reply_response(reply)
-                response.headers[REQUEST_ID] = call.id
-            else:
-                content_type = headers.get("Content-Type", "").lower()
-                http = HttpRequest(names, request.query, content_type, body)
-                content = await route.answer(http, call)
-                policy = "" if route.media_type == "application/json" else _CARD_POLICY
-                response = _response(content, route.media_type, policy, {REQUEST_ID: call.id})
+            reply = await route.answer(HttpRequest(names, request.query, headers, body), call)
+            response = _response(reply, call.id)
         except Exception as error:
             response = _error_response(public_error(error, call), call.id, route.path)
             self._calls.end(call, error, response.status)
@@ -211,19 +202,13 @@ def _seconds(text: str) -> float:
     raise InvalidInputError(f"{TIMEOUT_HEADER}: got {quoted(text)}; expected a positive number")
 
 
-def _response(
-    body: bytes, media_type: str, policy: str = "", more: dict[str, str] | None = None
-) -> web.Response:
-    headers = {"Content-Type": media_type, **_HEADERS, **(more or {})}
-    if policy:
+def _response(reply: Reply, request_id: str = "", policy: str = _CARD_POLICY) -> web.Response:
+    headers = {"Content-Type": reply.media_type, **_HEADERS, **reply.headers}
+    if request_id:
+        headers[REQUEST_ID] = request_id
+    if reply.media_type != JSON:
         headers["Content-Security-Policy"] = policy
-    return web.Response(body=body, headers=headers)
-
-
-def _reply_response(reply: Reply) -> web.Response:
-    response = _response(reply.body, reply.media_type, more=dict(reply.headers))
-    response.set_status(reply.status)
-    return response
+    return web.Response(body=reply.body, status=reply.status, headers=headers)
 
 
 def _is_open_inference(path: str) -> bool:
@@ -232,7 +217,7 @@ def _is_open_inference(path: str) -> bool:
 
 def _error_response(error: ConceptServeError, request_id: str, path: str) -> web.Response:
     status = _HTTP_STATUSES.get(error.code, 500)
-    headers = {REQUEST_ID: request_id} if request_id else {}
+    headers = {}
     if isinstance(error, OverloadedError):
         status, headers["Retry-After"] = 429, str(math.ceil(error.retry_after))
     elif isinstance(error, _WrongVerbError):
@@ -241,4 +226,4 @@ def _error_response(error: ConceptServeError, request_id: str, path: str) -> web
         headers["WWW-Authenticate"] = "Bearer"
     details = {"code": status, "status": error.code.name, "message": str(error)}
     content = str(error) if _is_open_inference(path) else details | {"requestId": request_id}
-    return _reply_response(Reply(to_bytes({"error": content}), status=status, headers=headers))
+    return _response(Reply(to_bytes({"error": content}), JSON, status, headers), request_id)

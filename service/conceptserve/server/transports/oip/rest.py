@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from conceptserve.protocol.json_form import to_bytes
 from conceptserve.server.telemetry.calls import Call
-from conceptserve.server.transports.http.endpoints import Endpoint, EndpointRequest, Reply
+from conceptserve.server.transports.http.routes import HttpRequest, Reply, Route
 from conceptserve.server.transports.oip.messages import message
 from conceptserve.server.transports.oip.parameters import adopt_id
 from conceptserve.server.transports.oip.replies import RestForm
@@ -27,17 +27,17 @@ class RestRoutes:
     def __init__(self, service: "InferenceService") -> None:
         self._service = service
         self.routes = [
-            Endpoint("GET", "/v2", "ServerMetadata", self._server_metadata),
-            Endpoint("GET", "/v2/", "ServerMetadata", self._server_metadata),
-            Endpoint("GET", "/v2/health/live", "ServerLive", self._live, is_probe=True),
-            Endpoint("GET", "/v2/health/ready", "ServerReady", self._ready, is_probe=True),
+            Route("GET", "/v2", "ServerMetadata", self._server_metadata),
+            Route("GET", "/v2/", "ServerMetadata", self._server_metadata),
+            Route("GET", "/v2/health/live", "ServerLive", self._live, is_probe=True),
+            Route("GET", "/v2/health/ready", "ServerReady", self._ready, is_probe=True),
         ]
         for model in _MODEL_PATHS:
             self.routes += [
-                Endpoint("POST", f"{model}/infer", "ModelInfer", self._infer),
-                Endpoint("GET", model, "ModelMetadata", self._model_metadata),
-                Endpoint("GET", f"{model}/ready", "ModelReady", self._model_ready),
-                Endpoint("GET", f"{model}/config", "ModelConfig", self._model_config),
+                Route("POST", f"{model}/infer", "ModelInfer", self._infer),
+                Route("GET", model, "ModelMetadata", self._model_metadata),
+                Route("GET", f"{model}/ready", "ModelReady", self._model_ready),
+                Route("GET", f"{model}/config", "ModelConfig", self._model_config),
             ]
 
     async def _live(self, *_: object) -> Reply:
@@ -46,25 +46,25 @@ class RestRoutes:
     async def _ready(self, *_: object) -> Reply:
         return _health("ready", (await self._service.server_ready()).ready)
 
-    async def _server_metadata(self, http: EndpointRequest, call: Call) -> Reply:
+    async def _server_metadata(self, http: HttpRequest, call: Call) -> Reply:
         metadata = _document(await self._service.server_metadata(None, call))
         metadata["extensions"].append("binary_tensor_data")
         return Reply(to_bytes(metadata))
 
-    async def _model_ready(self, http: EndpointRequest, call: Call) -> Reply:
+    async def _model_ready(self, http: HttpRequest, call: Call) -> Reply:
         """Clients read only the status, so an unknown model can have the error that says why."""
         await self._service.predictor(http.path["name"], http.path.get("version", ""), call)
         return _health("ready", (await self._service.server_ready()).ready, name=http.path["name"])
 
-    async def _model_metadata(self, http: EndpointRequest, call: Call) -> Reply:
+    async def _model_metadata(self, http: HttpRequest, call: Call) -> Reply:
         request = message("ModelMetadataRequest")(**http.path)
         return Reply(to_bytes(_document(await self._service.model_metadata(request, call))))
 
-    async def _model_config(self, http: EndpointRequest, call: Call) -> Reply:
+    async def _model_config(self, http: HttpRequest, call: Call) -> Reply:
         request = message("ModelConfigRequest")(**http.path)
         return Reply(to_bytes(_document((await self._service.model_config(request, call)).config)))
 
-    async def _infer(self, http: EndpointRequest, call: Call) -> Reply:
+    async def _infer(self, http: HttpRequest, call: Call) -> Reply:
         service, name = self._service, http.path["name"]
         parse = partial(parse_body, http.body, http.headers.get(JSON_LENGTH))
         parsed = await service.unpack(name, call, parse)

@@ -50,7 +50,7 @@ class InferenceService:
 
     def __init__(self, service: PredictionService, catalog: Catalog, health: Health) -> None:
         self._service, self._catalog, self._health = service, catalog, health
-        self.routes: list[Any] = RestRoutes(self).routes
+        self.routes = RestRoutes(self).routes
 
     async def server_live(self, *_: object) -> Any:
         return message("ServerLiveResponse")(live=not self._health.fault())

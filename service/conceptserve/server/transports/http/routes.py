@@ -1,4 +1,4 @@
-"""Routes for other protocols, which read the request's headers and choose their reply's."""
+"""What an HTTP route receives and returns, apart from the library that serves it."""
 
 import re
 from collections.abc import Awaitable, Callable, Mapping
@@ -7,26 +7,29 @@ from typing import NamedTuple
 
 from conceptserve.server.telemetry.calls import Call
 
+JSON = "application/json"
 
-class EndpointRequest(NamedTuple):
+
+class HttpRequest(NamedTuple):
     path: dict[str, str]
+    query: Mapping[str, str]
     headers: Mapping[str, str]  # whose keys ignore case
     body: bytes
 
 
 class Reply(NamedTuple):
     body: bytes
-    media_type: str = "application/json"
+    media_type: str = JSON
     status: int = 200
     headers: Mapping[str, str] = {}
 
 
 @dataclass
-class Endpoint:
+class Route:
     verb: str
     path: str  # with {name} for a variable segment
     method: str  # its name in the log and the metrics
-    answer: Callable[[EndpointRequest, Call], Awaitable[Reply]]
+    answer: Callable[[HttpRequest, Call], Awaitable[Reply]]
     is_probe: bool = False  # a probe needs no token, and is neither logged nor traced
 
     def __post_init__(self) -> None:
