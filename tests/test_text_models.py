@@ -11,10 +11,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 import conceptserve
 import made_up_reviews
 from conceptserve import BundleError
+from conceptserve.bundle.manifest import TextSpec
 from conceptserve.bundle.reading import open_bundle
 from conceptserve.inputs.texts import TextReader
 from conceptserve.padding import stacked, unpadded_shapes
@@ -24,6 +26,7 @@ from conceptserve_training.data.ragged_array import RaggedArray
 from conceptserve_training.loop.checkpoint import read_checkpoint
 from conceptserve_training.networks import text_encoder
 from conceptserve_training.networks.phrases import best_phrases, phrases
+from conceptserve_training.networks.surprise import Surprise
 from conftest import TEXT_MODELS
 
 FILLER = "We came on Sunday. "
@@ -93,6 +96,26 @@ def test_gibberish_and_other_languages_are_unfamiliar(text_models, family):
     texts = [usual, "xq zvk wrrpt jjf", "Das Essen war kalt", "我的银行卡还没有寄到"]
     answers = conceptserve.load(text_models / family).predict_batch(texts)
     assert [one.unfamiliar for one in answers] == [False, True, True, True]
+
+
+def test_a_word_is_unfamiliar_if_training_has_it_less_often_than_the_language_does():
+    words = ["[UNK]", "the", "why", "loan", *(f"w{rank}" for rank in range(5000)), "risotto", "yak"]
+    tokenizer = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, "[UNK]"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+
+    def numbers(text):
+        return 1 + np.array([tokenizer.encode(text).ids])
+
+    def scores(**encoder):
+        surprise = Surprise(TextSpec(window=16, tokenizer=tokenizer.to_str(), encoder=encoder))
+        surprise.fit(RaggedArray.of([numbers("the " * 9), numbers("why risotto")], "int32"))
+        return {word: float(surprise(torch.from_numpy(numbers(word))[None])) for word in words}
+
+    # Training has "why" and "risotto" once each, but only "risotto" is a sign of its subject.
+    found = scores(model_type="bert")
+    assert 0 < found["risotto"] < found["why"] < found["loan"] == found["yak"] == found["[UNK]"]
+    found = scores()  # a vocabulary made from the training texts says nothing of the language
+    assert 0 < found["the"] < found["risotto"] == found["why"] < found["loan"]
 
 
 def test_a_phrase_stays_in_its_sentence_and_ignores_padding():
