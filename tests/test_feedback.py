@@ -20,7 +20,9 @@ from conceptserve.decisions import indexing, ledger
 from conceptserve.decisions.ledger import Ledger
 from conceptserve.decisions.outcomes import Answerer
 from conceptserve.inputs.registry import stored_examples
+from conceptserve.protocol.feedback_requests import parse_feedback
 from conceptserve.tables.table import Table
+from conceptserve.v1 import prediction_pb2 as pb
 from servers import edit_manifest, eventually, fetch, metric, serve_command
 from test_reloads import add_version, command, wait_for_version, watching
 
@@ -87,6 +89,31 @@ def test_an_index_is_the_position_in_the_whole_batch_or_stream(directory, log, p
         client.feedback("penguins", "s+2", label="Adelie")
         assert client.feedback("penguins", "s", index=2, label="Gentoo").replaced
         assert client.feedback("penguins", "s+2", index=2, label="Adelie").replaced
+
+
+@pytest.mark.parametrize(
+    ("outcome", "expected"),
+    [
+        ({"label": 6}, {"label": "6"}),
+        ({"label": 6.0}, {"label": "6"}),
+        ({"label": True}, {"label": "True"}),
+        ({"labels": ["dear", 2]}, {"labels": {"values": ["dear", "2"]}}),
+        ({"labels": {"values": ["dear"]}}, {"labels": {"values": ["dear"]}}),
+        ({"labels": []}, {"labels": {}}),
+        ({"value": 0, "label": None}, {"value": 0}),
+    ],
+)
+def test_json_takes_an_outcome_as_a_client_does(outcome, expected):
+    body = json.dumps({"requestId": "a", **outcome}).encode()
+    assert parse_feedback(body) == pb.FeedbackRequest(request_id="a", **expected)
+
+
+@pytest.mark.parametrize(
+    "outcome", [{"label": ["a"]}, {"labels": [None]}, {"labels": "a"}, {"label": "a", "value": 1}]
+)
+def test_json_refuses_an_outcome_of_another_shape(outcome):
+    with pytest.raises(InvalidInputError, match=r"the body: .*expected JSON like"):
+        parse_feedback(json.dumps({"requestId": "a", **outcome}).encode())
 
 
 def test_mistakes_get_clear_errors(directory, log, penguin_rows):

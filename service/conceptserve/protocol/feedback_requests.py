@@ -1,5 +1,6 @@
 """A client's arguments, or a JSON body, as a FeedbackRequest."""
 
+import json
 import operator
 from collections.abc import Iterable
 from typing import Any
@@ -13,7 +14,7 @@ from conceptserve.tables.cells import as_text
 from conceptserve.v1 import prediction_pb2 as pb
 
 _EXAMPLE = (
-    '{"requestId": "5f0c", "label": "bad"}, or with "value": 1.5 or "labels": {"values": []} in '
+    '{"requestId": "5f0c", "label": "bad"}, or with "value": 1.5 or "labels": ["a", "b"] in '
     'place of "label"'
 )
 
@@ -54,12 +55,22 @@ def parse_feedback(body: bytes) -> pb.FeedbackRequest:
     try:
         if not (text := body.decode("utf-8-sig")).lstrip().startswith("{"):
             raise ValueError(f"got {quoted(text)}")
-        return json_format.Parse(text, pb.FeedbackRequest())
+        fields = json.loads(text)
+        if isinstance(labels := fields.get("labels"), list):
+            fields["labels"] = {"values": list(map(_class_name, labels))}
+        if "label" in fields:
+            fields["label"] = _class_name(fields["label"])
+        return json_format.ParseDict(fields, pb.FeedbackRequest())
     except (json_format.ParseError, ValueError, RecursionError) as error:
         reason = str(error).partition("\n")[0].rstrip(".")
         raise InvalidInputError(
             f"the body: {reason[:300]}; expected JSON like {_EXAMPLE}"
         ) from None
+
+
+def _class_name(value: object) -> object:
+    """A number or a truth value names a class here, as it does in a client's call."""
+    return as_text(value) if isinstance(value, int | float) else value
 
 
 def check_feedback_size(size: int) -> None:

@@ -119,7 +119,7 @@ def _require_labels(
         is_a_usual_word = column and first.label and markers.given is None
         raise InvalidInputError(
             f"{first.origin}: {name} is {quoted(first.label)}; expected a class. Fill it in, "
-            "remove the row, or name another column with --label"
+            "remove the row, or train on another column with --label"
             + ". If it is a class, pass --missing= with no values"
             * bool(is_a_usual_word)
         )

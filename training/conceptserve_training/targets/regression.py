@@ -217,5 +217,5 @@ def _check_labels(examples: Sequence[Example], markers: Markers) -> None:
 def _no_number(example: Example) -> InvalidInputError:
     return InvalidInputError(
         f"{example.origin}: the label is {quoted(example.label)}; expected a finite number that "
-        "doesn't mean missing. Fill it in, remove the row, or name another column with --label"
+        "doesn't mean missing. Fill it in, remove the row, or train on another column with --label"
     )
