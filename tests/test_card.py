@@ -47,12 +47,21 @@ def test_a_renamed_column_has_one_name_in_the_curves(tmp_path, tmp_path_factory)
     assert "debts" not in section + plots
 
 
-@pytest.mark.parametrize(("task", "word"), [("classification", "class"), ("regression", "stars")])
-def test_a_label_that_is_a_number_has_a_word_before_it(reviews, tmp_path, task, word):
+def test_a_renamed_column_has_one_name_in_the_gallery(tmp_path, tmp_path_factory):
+    exported, loans = loan_models.trained(tmp_path_factory)
+    model = shutil.copytree(exported / "decision", tmp_path / "decision")
+    rename(model / "1", [("debts", "loans held")], None)
+    gallery = card_of(model, loans, tmp_path).split('<h2 id="gallery">')[1].split("<h2")[0]
+    assert re.search(r"loans held \d \(", gallery)
+    assert "debts" not in gallery
+
+
+@pytest.mark.parametrize("task", ["classification", "regression"])
+def test_a_label_that_is_a_number_has_a_word_before_it(reviews, tmp_path, task):
     where = {"out": tmp_path, "checkpoints": tmp_path / "checkpoints"}
     made_up_reviews.train("linear", reviews, label="stars", task=task, **where)
     card = card_of(tmp_path / "linear", reviews, tmp_path)
-    assert set(re.findall(r"<small>([a-z ]*)\d</small></blockquote>", card)) == {f"{word} "}
+    assert set(re.findall(r"<small>([a-z ]*)\d</small></blockquote>", card)) == {"stars "}
     assert not re.search(r"favours \d", card)
 
 

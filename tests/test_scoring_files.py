@@ -75,6 +75,14 @@ def test_a_folder_of_images_is_scored_through_a_server(server, digit_files, tmp_
     assert labels == {"2.png": "0", "cut.png": None, "один.PNG": "0"}
 
 
+@pytest.mark.parametrize(("name", "content"), [("in.jsonl", "\n"), ("in.json", "[]")])
+def test_a_file_with_no_rows_is_an_error(directory, tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    result = predict(directory / "penguins", tmp_path / name)
+    assert result.exit_code == 1
+    assert "it has no rows" in result.stderr
+
+
 def test_a_run_that_scores_nothing_keeps_the_previous_file(directory, tmp_path):
     (tmp_path / "in.csv").write_text("island,yr\nDream,2008\n")
     (tmp_path / "out.csv").write_text("earlier")

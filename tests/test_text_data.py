@@ -156,6 +156,16 @@ def test_training_says_what_the_input_is(reviews, capsys):
     assert "--text" not in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("suffix", ["csv", "jsonl"])
+def test_lists_of_words_in_place_of_texts_get_a_warning(suffix, reviews, tmp_path, capsys):
+    prepared("linear", reviews, text="review")
+    assert "look like lists" not in capsys.readouterr().err
+    rows = pd.read_csv(reviews)
+    WRITERS[suffix](rows.assign(review=rows.review.str.split()), data := tmp_path / f"t.{suffix}")
+    prepared("linear", data, text="review")
+    assert "look like lists" in capsys.readouterr().err
+
+
 def test_copies_share_a_drawn_split_whatever_their_labels(capsys):
     texts = [f"note number {n}" for n in range(60)]
     texts += [f" NOTE  number {n}\n" for n in range(60)]

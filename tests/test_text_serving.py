@@ -194,6 +194,13 @@ def test_a_client_follows_a_model_that_changes_its_kind(text_models, directory, 
             client.predict("own", "absent.png")
 
 
+@pytest.mark.parametrize("body", ["Hi", "Crème brûlée, très bien", "我的银行卡还没有寄到" * 5])
+def test_a_bare_text_is_refused_with_the_form_to_send(text_server, body):
+    error = fetch(text_server, "/v1/models/linear:predict", body.encode()).json["error"]
+    assert "got text that starts with" in error["message"]
+    assert '{"input": {"text": ' in error["message"]
+
+
 def test_a_row_or_a_table_is_refused_with_the_form_to_send(text_server):
     row = fetch(text_server, "/v1/models/linear:predict", {"input": {"row": {"review": REVIEW}}})
     assert "got 'row'; this model expects 'text'" in json.dumps(row.json)

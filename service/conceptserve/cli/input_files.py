@@ -61,7 +61,11 @@ class InputReader:
 
     def read(self, argument: str) -> Iterator[Item]:
         try:
-            yield from self._read(argument)
+            item = None
+            for item in self._read(argument):
+                yield item
+            if item is None:
+                raise InvalidInputError("it has no rows")
         except InvalidInputError as error:  # the item's source names the file already
             message = str(error).removeprefix(f"{Path(argument)} is ")
             yield Item(argument, InvalidInputError(message.removeprefix(f"{Path(argument)}, ")))

@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+from conceptserve.bundle.manifest import Manifest
 from conceptserve.results import Term
 
 _SHARE = re.compile(r"(\d+)% (likely|match)")
@@ -18,8 +19,26 @@ def is_numeral(label: str) -> bool:
     return any(map(str.isdigit, label)) and not any(map(str.isalpha, label))
 
 
-def class_name(label: str) -> str:
-    return f"class {label}" if is_numeral(label) else label
+def class_name(label: str, word: str = "") -> str:
+    return f"{word or 'class'} {label}" if is_numeral(label) else label
+
+
+def class_word(manifest: Manifest) -> str:
+    """The word that goes before each class, if the classes are numbers."""
+    if manifest.target.task == "regression" or not all(map(is_numeral, manifest.classes)):
+        return ""
+    return "label" if manifest.target.task == "multilabel" else manifest.label_column or "class"
+
+
+def column_titles(manifest: Manifest) -> dict[int, str]:
+    """By column: the name of the one concept that stands for all of it, which may be a new name."""
+    if manifest.term_order != "contribution":  # each concept is a condition or a rule
+        return {}
+    names: dict[int, list[str]] = {}
+    for concept in manifest.concepts:
+        if len(concept.columns) == 1 and not concept.category:
+            names.setdefault(concept.columns[0], []).append(concept.name)
+    return {column: own[0] for column, own in names.items() if len(own) == 1}
 
 
 def worded(term: Term) -> Worded:

@@ -115,7 +115,8 @@ def raw_input(value: Input | RawInput, text_column: str | None = None) -> RawInp
         pass
     raise InvalidInputError(
         f"input: got {quoted(value)}; expected an image file's bytes or path, a PIL image "
-        "or its array, a dict of numbers and text by column name, or a flat list of numbers"
+        "or its array, a dict of numbers and text by column name, a flat list of numbers, or a "
+        "text for a text model. For several inputs, use predict_batch"
     )
 
 

@@ -17,7 +17,7 @@ from conceptserve.protocol.limits import UNCOUNTED_BYTES, check_batch_size, chec
 from conceptserve.protocol.requests import RequestMessage
 from conceptserve.v1 import prediction_pb2 as pb
 
-EXAMPLE = '{"input": {"row": {"age": 52}}, "options": {"topK": 3}}'
+EXAMPLE = '{"input": {"row": {"age": 52}}, "options": {"topK": 3}} or {"input": {"text": "Hi"}}'
 
 
 def parse_request(body: bytes, request: RequestMessage) -> None:

@@ -9,7 +9,7 @@ import jinja2
 from conceptserve.bundle.manifest import LOGITS
 from conceptserve.display.score_text import SCORE_NAMES, score_text
 from conceptserve.display.steps import amount
-from conceptserve.display.wording import class_name, is_numeral
+from conceptserve.display.wording import class_name, class_word, is_numeral
 from conceptserve.results import Shape
 from conceptserve_training.audit import plots
 from conceptserve_training.audit.masks import Masks
@@ -87,7 +87,7 @@ def _titled(curve: _Curve, titles: dict[str, str]) -> _Curve:
 def _label(label: str, subject: Subject) -> str:
     """A bare number says little, and after a quoted text it reads as part of it."""
     if subject.target.has_probabilities or not is_numeral(label):
-        return class_name(label)
+        return class_name(label, class_word(subject.manifest))
     return f"{subject.manifest.classes[0]} {label}"
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from conceptserve_training.audit.deletion import Deleted, Span
 from conceptserve_training.audit.gallery import Entry
 from conceptserve_training.audit.subject import Subject
+from conceptserve_training.inputs.texts.excerpts import end_of, start_of
 
 _CONTEXT = 100  # characters on either side of a passage
 
@@ -59,4 +60,4 @@ def _pieces(text: str, passages: Mapping[str, Span | None]) -> list[Piece]:
 
 
 def _shortened(text: str, head: int, tail: int) -> str:
-    return f"{text[:head]}…{text[len(text) - tail :]}" if len(text) > head + tail + 1 else text
+    return f"{start_of(text, head)}…{end_of(text, tail)}" if len(text) > head + tail + 1 else text

@@ -9,6 +9,7 @@ from PIL import Image, ImageFilter
 
 from conceptserve.bundle.manifest import ConceptSpec, ExemplarSpec
 from conceptserve.display.photos import Photo, spotlit
+from conceptserve.display.wording import column_titles
 from conceptserve.inputs.images import encode_image, open_upright
 from conceptserve.results import Box
 from conceptserve.tables.cells import as_text
@@ -33,6 +34,7 @@ class Thumbnail:
 class Thumbnails:
     def __init__(self, subject: Subject) -> None:
         self._subject, self.shows_data = subject, subject.shows_data
+        self._titles = column_titles(subject.manifest)
         self._files = read_exemplar_files(subject.bundle)
         # A reader can enlarge a picture, so photos are stored at twice the size that is shown.
         is_sharp = subject.kind.is_large and len(subject.manifest.concepts) <= _MAX_SHARP_CONCEPTS
@@ -95,7 +97,8 @@ class Thumbnails:
         return _photo(*picture, self._side) if picture else None
 
     def _cells(self, concept: ConceptSpec, exemplar: ExemplarSpec) -> str:
-        cells = list((exemplar.row or {}).items())
+        row = enumerate((exemplar.row or {}).items())
+        cells = [(self._titles.get(index, name), value) for index, (name, value) in row]
         shown = [cells[index] for index in concept.columns] or cells[:_CELLS_SHOWN]
         return ", ".join(f"{name} {'unknown' if v is None else as_text(v)}" for name, v in shown)
 

@@ -112,7 +112,8 @@ def _check_relevances(report: Report, target: Target) -> Iterator[Finding]:
             f"The relevances, not the concepts, account for {share:.0%} of the gain over guessing. "
             f"The {name} is {shown(figures.accuracy_with_mean_relevances)} with the relevances "
             f"held at their mean, and {shown(figures.accuracy_with_shuffled_concepts)} with "
-            "another example's concepts. Raise `robustness`, or give the model better concepts."
+            "another example's concepts. Retrain with a higher --set robustness=N, or give the "
+            "model better concepts."
         )
         yield _finding("relevances", message, is_problem=share > 0.5)
     if (share := report.unnamed_share or 0) > 0.25:
@@ -199,7 +200,8 @@ def _check_named(named: NamedFigures, manifest: Manifest, target: Target) -> Ite
         else:
             message = (
                 "Unless the concept labels are noisy, the concepts carry more than their names "
-                f"say: {gap} Train a cbm with `hard` and not jointly, or label more concepts."
+                f"say: {gap} Train a cbm with --set hard=true and not jointly, or label more "
+                "concepts."
             )
             yield _finding("leakage", message, is_problem=True)
     elif (cost := named.soft_minus_hard_accuracy) > 0.05:

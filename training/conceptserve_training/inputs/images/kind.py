@@ -44,8 +44,8 @@ class ImageKind(InputKind[ImageSpec]):
     card_text: ClassVar[Mapping[str, str]] = {
         "regions": "regions",
         "gradients": "",
-        "gallery": "Its exemplars from training are on the left, and its strongest matches among "
-        "the audited examples are on the right.",
+        "gallery": "Each has its exemplars from training on the left, and its strongest matches "
+        "among the audited examples on the right.",
         "occlusion": "The bright part of each picture is where hiding a square changes the "
         "concept most.",
     }

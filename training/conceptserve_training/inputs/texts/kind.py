@@ -1,5 +1,6 @@
 """How training reads, checks and shows texts."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
@@ -7,13 +8,14 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 
 from conceptserve.bundle.manifest import TextSpec
-from conceptserve.errors import InvalidInputError, listed
+from conceptserve.errors import InvalidInputError, listed, quoted
 from conceptserve.inputs.texts import TextReader, TokenizedText
 from conceptserve.padding import stacked
 from conceptserve_training import progress
 from conceptserve_training.data.dataset import Dataset, Example
 from conceptserve_training.data.disk_array import DiskArray
 from conceptserve_training.inputs.kind import InputKind, Place, TokenSpan
+from conceptserve_training.inputs.texts.excerpts import end_of, start_of
 from conceptserve_training.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -25,6 +27,7 @@ _LABELLER_REVISION = "c9a2bfebc254878aee8c3aca9e6844d5bbb102d1"
 _SAMPLE = 2000  # texts, from which the mean length is estimated
 _AUDITED_TOKENS = 200_000  # which a small encoder reads in about a minute on one core
 _CONTEXT = 150  # characters of an exemplar on either side of its passage
+_LIST = re.compile(r"""\[(['"].*['"])?\]""", re.DOTALL)
 _TOY_FILLERS = ("the", "a", "line", "was", "drawn", "here", "on", "paper")
 _TOY_WORDS = ("narrow", "wide", "flat", "short", "tall")
 
@@ -72,6 +75,12 @@ class TextKind(InputKind[TextSpec]):
             progress.say(
                 f"The input is the text in {self.spec.column!r}. The other columns are not inputs: "
                 f"{listed(others)}."
+            )
+        texts = list(map(text_of, dataset.splits["train"].examples[:_SAMPLE]))
+        if all(map(_LIST.fullmatch, texts)):
+            progress.warn(
+                f"The texts look like lists, such as {quoted(texts[0])}, and their brackets and "
+                "quotes are read as text. If they are lists of words, join each with spaces first."
             )
         windows = np.array([block.shape[1] for block in dataset.splits["train"].inputs.blocks()])
         long = f" {(windows > 1).sum()} are read in windows of {self.spec.window}."
@@ -129,8 +138,9 @@ class TextKind(InputKind[TextSpec]):
     def exemplar_fields(self, example: Example, sha256: str, place: Place) -> dict[str, object]:
         text = text_of(example)
         span = self.reader.read(text).passage(*place) if isinstance(place, TokenSpan) else None
-        start, end = span or (0, _CONTEXT)
-        first, last = max(start - _CONTEXT, 0), end + _CONTEXT
+        start, end = span or (0, 0)
+        first = start - len(end_of(text[:start], _CONTEXT))
+        last = end + len(start_of(text[end:], _CONTEXT if span else 2 * _CONTEXT))
         before, after = "…" * (first > 0), "…" * (last < len(text))
         shift = len(before) - first
         return {

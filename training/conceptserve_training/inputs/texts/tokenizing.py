@@ -23,7 +23,7 @@ _NEEDS_SPACES = (
     "If the language has no spaces, as Thai has none, put them between the words, or train "
     "another family with a multilingual --backbone"
 )
-_WORD_OR_MARK = Regex(r"\w+(?:'\w+)*|[^\w\s]")
+_WORD_OR_MARK = Regex(r"\w+(?:'\w+)*|(?=[^\w\s])\X")  # an emoji keeps its modifiers
 
 
 def encoder_spec(recipe: "BackboneRecipe") -> TextSpec:

@@ -19,8 +19,9 @@ from conceptserve.v1 import prediction_pb2 as pb
 
 _SMALL_BYTES = 2**15  # a larger body is parsed off the event loop
 _JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s*[{\[]")
-# Text: UTF-16, or printable characters other than a Netpbm header. Only DICOM may start so.
-_TEXT_START = re.compile(rb"\xff\xfe|\xfe\xff|(?!P\d\s)[ -~\t\r\n]{16}")
+_UTF_16_MARKS = (b"\xff\xfe", b"\xfe\xff")
+# Characters other than a Netpbm header. Of the image formats, only DICOM may start so.
+_TEXT_START = re.compile(r"(?!P\d\s)[^\x00-\x08\x0e-\x1f\ufffd]+")
 _OPTIONS = pb.ExplainOptions.DESCRIPTOR
 
 
@@ -47,7 +48,7 @@ class Api:
         # Look at the body too, since by default curl labels both JSON and images as form data.
         is_dicom = is_dicom_data(http.body)  # its first 128 bytes may be any text
         is_json = "json" in content_type or (not is_dicom and _JSON_START.match(http.body))
-        if not (is_json or is_dicom) and _TEXT_START.match(http.body):
+        if not (is_json or is_dicom) and _starts_as_text(http.body):
             raise InvalidInputError(
                 f"the body: got text that starts with {quoted(http.body[:20])}; expected an "
                 f"image file, or JSON in UTF-8 such as {EXAMPLE}"
@@ -85,6 +86,11 @@ def version_in(http: HttpRequest) -> int:
     for key in http.query.keys() - {"version"}:
         raise InvalidInputError(f"the query: got {quoted(key)}; expected only 'version'")
     return _whole_number("version", http.query.get("version", "0"))
+
+
+def _starts_as_text(body: bytes) -> bool:
+    start = body[:64].decode(errors="replace")[:16]
+    return body.startswith(_UTF_16_MARKS) or bool(_TEXT_START.fullmatch(start))
 
 
 async def _fill(request: RequestMessage, http: HttpRequest, is_json: bool) -> None:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from conceptserve.bundle.manifest import ColumnSpec, Manifest
-from conceptserve.display.wording import is_numeral
+from conceptserve.bundle.manifest import ColumnSpec
+from conceptserve.display.wording import class_word, column_titles
 from conceptserve.inputs.raw import RawInput
 from conceptserve.inputs.rows import cell_value
 from conceptserve.predictor import Predictor
@@ -19,7 +19,7 @@ def details(predictor: Predictor) -> bytes:
     concepts = [
         one.model_dump(include=shown) | {"columns": one.columns} for one in manifest.concepts
     ]
-    titles = _column_titles(manifest)
+    titles = column_titles(manifest)
     columns = [
         {"title": titles.get(index, column.name), "range": _range(column)}
         for index, column in enumerate(predictor.kind.columns)
@@ -29,31 +29,13 @@ def details(predictor: Predictor) -> bytes:
             "samples": _samples(predictor),
             "concepts": concepts,
             "columns": columns,
-            "classWord": _class_word(manifest),
+            "classWord": class_word(manifest),
         }
     )
 
 
 def _range(column: ColumnSpec) -> list[object]:
     return [cell_value(column, np.float32(end)) for end in column.seen[:1] + column.seen[-1:]]
-
-
-def _column_titles(manifest: Manifest) -> dict[int, str]:
-    """By column: the name of the one concept that stands for all of it, which may be a new name."""
-    if manifest.term_order != "contribution":  # each concept is a condition or a rule
-        return {}
-    names: dict[int, list[str]] = {}
-    for concept in manifest.concepts:
-        if len(concept.columns) == 1 and not concept.category:
-            names.setdefault(concept.columns[0], []).append(concept.name)
-    return {column: own[0] for column, own in names.items() if len(own) == 1}
-
-
-def _class_word(manifest: Manifest) -> str:
-    """The word that goes before each class, if the classes are numbers."""
-    if manifest.target.task == "regression" or not all(map(is_numeral, manifest.classes)):
-        return ""
-    return "label" if manifest.target.task == "multilabel" else manifest.label_column or "class"
 
 
 def _samples(predictor: Predictor) -> list[dict[str, object]]:
