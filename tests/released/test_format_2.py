@@ -2,17 +2,20 @@
 
 `decision` is a gam with a positive class, `mass` a rule list for a number, and `labels` a
 multilabel linear model, all of the penguins. `words`, `aspects` and `phrases` are a linear model, a
-cbm and a protopnet of the made-up reviews beside them.
+cbm and a protopnet of the made-up reviews beside them. `stars` is an unfinished linear model of
+their ratings.
 """
 
 import json
 import shutil
 
 import pytest
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
 
 import conceptserve
 from conceptserve.bundle.promotions import read_promotions
-from conceptserve_training import export
+from conceptserve_training import export, train
 from released.programs import run
 from released.records import FORMAT_1
 
@@ -81,6 +84,23 @@ def test_a_text_model_and_its_checkpoint_keep_their_passages(
         first = explanation.terms[0]
         assert explanation.logit == pytest.approx(logit, abs=1e-3)
         assert (first.concept_name, text[first.span.start : first.span.end]) == (concept, passage)
+
+
+def test_an_unfinished_run_resumes(tmp_path):
+    (unfinished,) = FORMAT_2.glob("*.unfinished")
+    with safe_open(unfinished, "np") as file:
+        header = file.metadata()
+    # A new run would find the same weights, so the copy's are moved by a known amount.
+    tensors = load_file(unfinished)
+    save_file(
+        tensors | {"model/bias": tensors["model/bias"] + 0.2}, tmp_path / unfinished.name, header
+    )
+    options = {"text": "review", "label": "stars", "task": "regression", "group": "original"}
+    options |= {"out": tmp_path, "checkpoints": tmp_path, "device": "cpu"}
+    bundle = train("linear", FORMAT_2 / "reviews.csv", name="stars", resume=True, **options)
+    stars = conceptserve.load(bundle).predict("The soup was stale. Our waiter was rude.").value
+    assert stars == pytest.approx(1 + 0.2 * 1.3, abs=0.05)  # 1.3 is the stars' standard deviation
+    assert not list(tmp_path.glob("*.unfinished"))
 
 
 def test_a_decision_log_is_verified_and_its_outcomes_are_read(tmp_path):
