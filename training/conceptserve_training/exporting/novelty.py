@@ -8,7 +8,8 @@ A blank in a column that had blanks in training is given whichever value makes t
 A blank in any other column is unfamiliar, and so is a row that is over half blank.
 
 A tuned encoder puts almost any text near some class. So a text's distance is added to how unusual
-its tokens are, each in units of its spread in training.
+its tokens are, each in units of its spread in training. The tokens count twice, since they tell
+subjects apart better.
 """
 
 import numpy as np
@@ -29,6 +30,7 @@ from conceptserve_training.networks.surprise import Surprise
 _AXES = 64
 # Each axis also excuses a foreign picture's distance along it, so only the best estimated are used.
 _PHOTOS_PER_AXIS = 100
+_TOKENS_WEIGHT = 2
 _FLOOR = 0.01  # of the mean variance, since one-hot columns leave directions with no variance
 
 
@@ -97,7 +99,7 @@ class Novelty(nn.Module):
             texts = (torch.from_numpy(inputs[[row]]).to(features.device) for row in rows)
             own = torch.cat(list(map(self.surprise, texts))).std(correction=0).clamp(min=0.1)
             spread = self._gaps(features).square().sum(1).std(correction=0).clamp(min=0.01)
-            self.surprise.surprises *= spread / own
+            self.surprise.surprises *= _TOKENS_WEIGHT * spread / own
 
     def forward(self, raw: Tensor, evidence: Evidence) -> Tensor:
         if evidence.novelty is not None:
