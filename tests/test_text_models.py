@@ -22,8 +22,14 @@ from conceptserve.inputs.texts import TextReader
 from conceptserve.padding import stacked, unpadded_shapes
 from conceptserve.predictor import Predictor
 from conceptserve.runtime.lengths import length_groups
+from conceptserve.tables.table import NO_HINTS
 from conceptserve_training.data.ragged_array import RaggedArray
+from conceptserve_training.families import FAMILIES
+from conceptserve_training.inputs.feed import Feed
+from conceptserve_training.loop import devices
 from conceptserve_training.loop.checkpoint import read_checkpoint
+from conceptserve_training.loop.preparation import prepare_run
+from conceptserve_training.loop.trainer import fit
 from conceptserve_training.networks import text_encoder
 from conceptserve_training.networks.phrases import best_phrases, phrases
 from conceptserve_training.networks.surprise import Surprise
@@ -194,6 +200,31 @@ def test_tuning_changes_the_encoder_unless_it_is_turned_off(text_models, reviews
     )
     assert frozen.equal(pretrained)
     assert not tuned.equal(pretrained)
+
+
+@pytest.mark.parametrize(
+    ("settings", "has_instructions", "expected"),
+    [
+        ({}, True, torch.bfloat16),
+        ({}, False, torch.float32),
+        ({"mixed_precision": False}, True, torch.float32),
+    ],
+)
+def test_a_cpu_tunes_in_bfloat16_if_it_can_and_measures_in_float32(
+    reviews, monkeypatch, settings, has_instructions, expected
+):
+    monkeypatch.setattr(devices, "cpu_has_bfloat16", lambda: has_instructions)
+    settings = settings | {"text": "review", "concepts": made_up_reviews.CONCEPTS, "epochs": 1}
+    settings["backbone"] = str(reviews.with_name("encoder"))
+    model, dataset, _ = prepare_run(
+        FAMILIES["cbm"], reviews, NO_HINTS, "m", "mood", settings, None, None
+    )
+    seen = set()
+    model.trunk.scaling.net.encoder.layer[0].output.dense.register_forward_hook(
+        lambda module, _, y: seen.add((y.requires_grad, y.dtype))
+    )
+    fit(model, Feed(model, dataset, model.recipe))
+    assert seen == {(True, expected), (False, torch.float32)}
 
 
 def test_long_texts_get_the_same_gradient_in_parts(text_models, reader, monkeypatch):

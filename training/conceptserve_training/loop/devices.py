@@ -11,6 +11,7 @@ from conceptserve.errors import DeviceError, InvalidInputError, quoted
 from conceptserve.runtime.devices import TrainingDevice
 from conceptserve_training.family import Family
 from conceptserve_training.networks.backbone import Backbone
+from conceptserve_training.networks.text_encoder import TextEncoder
 
 
 def choose_device(choice: TrainingDevice) -> torch.device:
@@ -55,6 +56,17 @@ def has_bfloat16(device: torch.device) -> bool:
     return bool(torch.cuda.is_bf16_supported(including_emulation=False))
 
 
+def cpu_has_bfloat16() -> bool:
+    """Without these instructions, bfloat16 is slower than float32."""
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
+def _gains_from_bfloat16(module: nn.Module, device: torch.device) -> bool:
+    if isinstance(module, TextEncoder) and any(p.requires_grad for p in module.parameters()):
+        return cpu_has_bfloat16() if device.type == "cpu" else has_bfloat16(device)
+    return isinstance(module, Backbone) and bool(module.trainable) and has_bfloat16(device)
+
+
 @contextmanager
 def mixed_precision(model: Family) -> Iterator[None]:
     """Runs the backbones' training steps in bfloat16, if the recipe and the device allow it.
@@ -62,7 +74,7 @@ def mixed_precision(model: Family) -> Iterator[None]:
     bfloat16 needs no loss scaling. Distances, losses and all measurements stay in float32.
     """
     device, inside = model.device, ExitStack()
-    is_enabled = has_bfloat16(device) and getattr(model.recipe, "mixed_precision", False)
+    is_enabled = getattr(model.recipe, "mixed_precision", False)
 
     def enter(module: nn.Module, inputs: object) -> None:
         inside.enter_context(torch.autocast(device.type, torch.bfloat16, torch.is_grad_enabled()))
@@ -73,7 +85,7 @@ def mixed_precision(model: Family) -> Iterator[None]:
 
     with ExitStack() as hooks, inside:
         for module in model.modules():
-            if is_enabled and isinstance(module, Backbone) and module.trainable:
+            if is_enabled and _gains_from_bfloat16(module, device):
                 hooks.enter_context(module.register_forward_pre_hook(enter))
                 hooks.enter_context(module.register_forward_hook(leave))
         yield
