@@ -67,8 +67,11 @@ def plot_shape(shape: Shape, ax: "Axes | None", score: str | None = None) -> "Ax
     ax.set_xlabel(axis.column if axis.edges else meaning, parse_math=False)
     ax.set_ylabel(meaning if axis.edges else axis.column, parse_math=False)
     if len(names) > 1:
-        beside = {"loc": "upper left", "bbox_to_anchor": (1, 1)}  # curves leave no corner free
-        for text in ax.legend(drawn, names, frameon=False, fontsize="small", **beside).get_texts():
+        # It stands beside the plot, since several curves leave no corner free.
+        legend = ax.legend(
+            drawn, names, frameon=False, fontsize="small", loc="upper left", bbox_to_anchor=(1, 1)
+        )
+        for text in legend.get_texts():
             text.set_parse_math(False)
     ax.spines[["top", "right"]].set_visible(False)
     return ax
