@@ -196,7 +196,8 @@ def test_a_client_follows_a_model_that_changes_its_kind(text_models, directory, 
 
 @pytest.mark.parametrize("body", ["Hi", "Crème brûlée, très bien", "我的银行卡还没有寄到" * 5])
 def test_a_bare_text_is_refused_with_the_form_to_send(text_server, body):
-    error = fetch(text_server, "/v1/models/linear:predict", body.encode()).json["error"]
+    plain = {"Content-Type": "text/plain"}
+    error = fetch(text_server, "/v1/models/linear:predict", body.encode(), plain).json["error"]
     assert "got text that starts with" in error["message"]
     assert '{"input": {"text": ' in error["message"]
 

@@ -48,7 +48,7 @@ class Api:
         # Look at the body too, since by default curl labels both JSON and images as form data.
         is_dicom = is_dicom_data(http.body)  # its first 128 bytes may be any text
         is_json = "json" in content_type or (not is_dicom and _JSON_START.match(http.body))
-        if not (is_json or is_dicom) and _starts_as_text(http.body):
+        if not (is_json or is_dicom) and _is_text(http.body, content_type):
             raise InvalidInputError(
                 f"the body: got text that starts with {quoted(http.body[:20])}; expected an "
                 f"image file, or JSON in UTF-8 such as {EXAMPLE}"
@@ -88,8 +88,10 @@ def version_in(http: HttpRequest) -> int:
     return _whole_number("version", http.query.get("version", "0"))
 
 
-def _starts_as_text(body: bytes) -> bool:
+def _is_text(body: bytes, content_type: str) -> bool:
     start = body[:64].decode(errors="replace")[:16]
+    if len(start) < 16 and not content_type.startswith("text/"):  # it may be a cut-off image
+        return False
     return body.startswith(_UTF_16_MARKS) or bool(_TEXT_START.fullmatch(start))
 
 
