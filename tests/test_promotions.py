@@ -50,6 +50,25 @@ def test_a_new_version_waits_once_the_model_has_been_promoted(model, caplog):
         assert sorted(path.name for path in model.iterdir() if path.name[0] != "c") == [*"1234"]
 
 
+@pytest.mark.parametrize("is_repeated", [False, True])
+def test_an_interrupted_promotion_can_still_be_rolled_back(model, monkeypatch, is_repeated):
+    def interrupt(*_):
+        raise InvalidInputError("interrupted")
+
+    for version in range(2, 6):
+        add_version(model, version)
+    command("promote", model, 1), command("promote", model, 3)
+    with monkeypatch.context() as patch:
+        patch.setattr("conceptserve.cli.promote.write_promotions", interrupt)
+        with pytest.raises(InvalidInputError, match="interrupted"):
+            command("promote", model, 5)
+    assert (model / "pinned-version").read_text() == "5\n"
+    if is_repeated:
+        command("promote", model, 5)
+    assert "pinned at version 3" in command("rollback", model)
+    assert "pinned at version 1" in command("rollback", model)
+
+
 def test_a_damaged_default_falls_back_only_to_a_version_that_was_live(model):
     add_version(model, 2), add_version(model, 3)
     command("promote", model, 1), command("promote", model, 3)

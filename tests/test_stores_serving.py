@@ -66,7 +66,7 @@ def test_serving_starts_with_a_few_versions_and_holds_no_more_than_asked(store, 
         store.copy(PENGUINS, f"p/{version}")
     store.copy(PENGUINS, "other/1")
     store.put("p/pinned-version", b"9")
-    store.put("p/promotions.json", b'{"aliases": {"old": 3}, "former": [6]}')
+    store.put("p/promotions.json", b'{"aliases": {"old": 3}, "history": [6]}')
     store.put("p/card-12.html", b"of a version that isn't held")
     relay.answer = lambda method, path: "/p/18/" in path and DENIED
     with following(store.url, store_versions=4, model_name="p") as (folder, read):

@@ -26,7 +26,7 @@ POINTER_FILES = (PIN_FILE, PROMOTIONS_FILE)
 ALIAS_PATTERN = re.compile(r"[A-Za-z][A-Za-z0-9_.-]{0,63}")
 MAX_ALIASES = 32
 
-_MAX_FORMER = 20
+_MAX_HISTORY = 20
 _Version = Annotated[int, Field(ge=1, lt=2**32)]
 _Alias = Annotated[str, Field(pattern=f"^{ALIAS_PATTERN.pattern}$")]
 
@@ -44,16 +44,19 @@ class Trial(BaseModel):
 class Promotions(BaseModel):
     aliases: dict[_Alias, _Version] = Field(default={}, max_length=MAX_ALIASES)
     candidate: Trial | None = None
-    former: list[_Version] = []  # the defaults that promotions have replaced, oldest first
+    # The versions that have been the default, oldest first. It includes the present one, so that
+    # nothing is lost if the next promotion is interrupted between its two files.
+    history: list[_Version] = []
 
     def was_skipped(self, version: int) -> bool:
         """Whether a promotion passed over this earlier version. Nothing falls back to those."""
-        return bool(self.former) and version > min(self.former) and version not in self.former
+        return bool(self.history) and version > min(self.history) and version not in self.history
 
     def note_default(self, old_pin: int, new_pin: int) -> None:
         """Without a pin, each version was the default in its turn, so none was skipped."""
-        former = {*self.former, old_pin} if old_pin else ()
-        self.former = sorted(one for one in former if one < new_pin)[-_MAX_FORMER:]
+        # An interrupted rollback leaves later versions behind, which no longer count.
+        earlier = {one for one in (*self.history, old_pin) if one <= min(old_pin, new_pin)}
+        self.history = sorted({*earlier, new_pin} - {0})[-_MAX_HISTORY:]
 
 
 def part_in_traffic(share: float, shadow: bool) -> str:
@@ -104,7 +107,7 @@ def free_numbers(last: int, read: Callable[[str], bytes]) -> Iterator[int]:
 
 def write_promotions(model: Path, promotions: Promotions) -> None:
     """The write is atomic. With nothing to keep, it removes the file."""
-    if not (promotions.aliases or promotions.candidate or promotions.former):
+    if not (promotions.aliases or promotions.candidate or promotions.history):
         (model / PROMOTIONS_FILE).unlink(missing_ok=True)
         return
     with replacing(model / PROMOTIONS_FILE) as draft:
