@@ -161,6 +161,31 @@ def test_overlapping_jobs_count_once_and_an_open_stage_ends_with_the_call():
     }
 
 
+@pytest.mark.parametrize(
+    ("propagators", "followed"),
+    [
+        ("", {"w3c"}),
+        ("b3multi", {"b3"}),
+        ("tracecontext, xray, B3", {"w3c", "b3"}),
+        ("none", set()),
+    ],
+)
+def test_the_propagators_say_which_headers_name_a_trace(traced, caplog, propagators, followed):
+    sent = {
+        "w3c": {"Traceparent": TRACEPARENT},
+        "b3": {"X-B3-TraceId": TRACE, "X-B3-SpanId": PARENT, "X-B3-Sampled": "1"},
+    }
+    with traced(variables={"OTEL_PROPAGATORS": propagators}) as (server, collector):
+        for name, own in sent.items():
+            fetch(server, PREDICT, {"input": FEATURES}, own | {"x-request-id": name})
+            infer(server, "penguins", ROW, id=name * 2, metadata=[(k.lower(), own[k]) for k in own])
+    calls = collector.calls()
+    assert len(calls) == 4
+    joined = {name for name, call in calls.items() if (call.trace, call.parent) == (TRACE, PARENT)}
+    assert joined == followed | {name * 2 for name in followed}
+    assert ("ignoring 'xray'" in caplog.text) == ("xray" in propagators)
+
+
 def test_the_sampler_and_the_resource_follow_the_variables(traced):
     variables = {
         "OTEL_TRACES_SAMPLER": "parentbased_traceidratio",

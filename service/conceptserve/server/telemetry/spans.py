@@ -5,17 +5,18 @@ import os
 import threading
 from collections.abc import Mapping, Sequence
 from importlib import import_module
-from importlib.metadata import version
+from importlib.metadata import entry_points, version
 from time import monotonic, time_ns
 from typing import Any
 from urllib.parse import quote
 
 from opentelemetry import trace
+from opentelemetry.propagators.composite import CompositePropagator
 from opentelemetry.sdk.resources import SERVICE_NAME, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExporter, SpanExporter
-from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from conceptserve.errors import listed, quoted
 from conceptserve.server.telemetry.stages import Stages
 
 _NAME = "conceptserve"
@@ -35,12 +36,12 @@ log = logging.getLogger(__name__)
 class Tracer:
     """Exports on the SDK's threads, which drop spans while their queue is full."""
 
-    def __init__(self, exporters: Sequence[str]) -> None:
+    def __init__(self, exporters: Sequence[str], propagators: Sequence[str]) -> None:
+        self._propagator = _propagator(propagators)
         self._provider = TracerProvider(resource=_resource(), shutdown_on_exit=False)
         for name in exporters:
             self._provider.add_span_processor(BatchSpanProcessor(_exporter(name)))
         self._tracer = self._provider.get_tracer(_NAME, version(_NAME))
-        self._propagator = TraceContextTextMapPropagator()
         # It would log a line for each call that has a malformed tracestate.
         logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)
 
@@ -125,6 +126,19 @@ def _resource() -> Resource:
     if str(resource.attributes[SERVICE_NAME]).startswith("unknown_service"):
         return resource.merge(Resource({SERVICE_NAME: _NAME}))
     return resource
+
+
+def _propagator(names: Sequence[str]) -> CompositePropagator:
+    """OpenTelemetry's own loader fails on one that isn't installed, and would end all tracing."""
+    installed = entry_points(group="opentelemetry_propagator")
+    for name in names:
+        if name not in installed.names:
+            log.warning(
+                "OTEL_PROPAGATORS: ignoring %s; expected one of %s. Install its package to use it",
+                quoted(name),
+                listed(sorted(installed.names)),
+            )
+    return CompositePropagator([installed[one].load()() for one in names if one in installed.names])
 
 
 def _exporter(name: str) -> SpanExporter:

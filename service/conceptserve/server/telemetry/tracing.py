@@ -23,7 +23,8 @@ def start_tracing() -> "Tracer | None":
             return None
         from conceptserve.server.telemetry.spans import Tracer
 
-        tracer = Tracer(exporters)
+        propagators = _names(_variable("OTEL_PROPAGATORS") or "tracecontext")
+        tracer = Tracer(exporters, [] if "none" in propagators else propagators)
     except ImportError as error:
         log.error(
             "serving without traces: the OTEL_* variables ask for them, but %s can't be imported. "
@@ -39,10 +40,9 @@ def start_tracing() -> "Tracer | None":
 
 
 def requested_exporters() -> list[str]:
-    """Each is "console" or an OTLP protocol. The SDK itself reads all the other variables."""
+    """Each is "console" or an OTLP protocol. The SDK itself reads their other settings."""
     endpoint = _otlp_variable("ENDPOINT")[1]
-    asked = _variable("OTEL_TRACES_EXPORTER") or ("otlp" if endpoint else "none")
-    names = dict.fromkeys(name.strip() for name in asked.split(",") if name.strip())
+    names = _names(_variable("OTEL_TRACES_EXPORTER") or ("otlp" if endpoint else "none"))
     if "none" in names or _variable("OTEL_SDK_DISABLED") == "true":
         return []
     for name in names:
@@ -68,6 +68,10 @@ def _otlp_variable(suffix: str) -> tuple[str, str]:
 
 def _variable(name: str) -> str:
     return os.environ.get(name, "").strip().lower()
+
+
+def _names(value: str) -> list[str]:
+    return list(dict.fromkeys(name.strip() for name in value.split(",") if name.strip()))
 
 
 def _check(variable: str, value: str, allowed: tuple[str, ...]) -> None:
