@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import shutil
 
 import pytest
@@ -81,10 +82,10 @@ def test_a_damaged_gzip_file_is_a_problem_and_the_next_file_is_checked(tmp_path,
     assert problems == [(str(older), "unreadable"), (f"{newer}, line 2", "gap")]
 
 
-def test_models_in_a_store_are_refused_with_the_fix(tmp_path, records):
-    log = written(tmp_path / "log", records[0], [("a", 1)])
+def test_a_pipe_is_refused_before_any_store_is_asked(tmp_path):
+    os.mkfifo(log := tmp_path / "log")
     arguments = ["verify", str(log), "--models=s3://bucket/models"]
-    with pytest.raises(InvalidInputError, match="got s3://bucket/models; expected a local folder"):
+    with pytest.raises(InvalidInputError, match=r"got the pipe .*; expected a file"):
         CliRunner().invoke(app, arguments, catch_exceptions=False)
 
 

@@ -4,6 +4,7 @@
 
 import gc
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from conceptserve.errors import BundleError
 from conceptserve.stores.copies import as_given, local_copy
 from conceptserve.stores.failures import ConflictError
 from object_stores import PENGUINS, held, relay, run, s3_port, store  # noqa: F401
+from servers import fetch, serving
 
 
 def test_side_files_are_written_back(store):
@@ -55,6 +57,18 @@ def test_promote_and_rollback_work_on_a_store(store):
         assert url in run(*arguments)
         assert conceptserve.load(url).get_model().version == default
     assert json.loads(store.get("p/promotions.json"))["aliases"] == {"audited": 4}
+
+
+def test_a_log_is_verified_against_the_versions_that_it_names(store, tmp_path, penguin_rows):
+    for version in range(1, 5):
+        store.copy(PENGUINS, f"p/{version}")
+    log, rows = tmp_path / "log", tmp_path / "rows.json"
+    shutil.copytree(PENGUINS, tmp_path / "models" / "p" / "2")
+    with serving(tmp_path / "models", decision_log=log) as server:
+        assert fetch(server, "/v1/models/p:predict", {"input": {"row": penguin_rows[0]}}).json
+    rows.write_text(json.dumps(penguin_rows[0]))
+    report = run("verify", log, "--models", store.url, "--inputs", rows)
+    assert "1 records checked, and 1 of them run again from their inputs. Problems: none" in report
 
 
 @pytest.mark.parametrize(("before", "ours"), [(b"", 1), (b"2", 1), (b"2", 0)])

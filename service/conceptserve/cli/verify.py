@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -26,7 +27,7 @@ def verify(
         list[Path], typer.Argument(help="Decision logs, plain or gzipped, in any order.")
     ],
     models: Annotated[
-        Path | None, typer.Option(help="The directory that was served, to check the log against.")
+        Path | None, typer.Option(help="The folder or URL that was served, to check against.")
     ] = None,
     inputs: Annotated[
         list[Path] | None,
@@ -50,13 +51,8 @@ def verify(
     from conceptserve.cli.input_texts import TextInputReader
     from conceptserve.decisions.ledger import is_ledger_file
     from conceptserve.decisions.verifying import Verifier
-    from conceptserve.stores.address import address_of
 
     logs = [log for log in logs if not is_ledger_file(log)] or logs  # as `logs/*` would name it
-    if models and (address := address_of(models)):
-        raise InvalidInputError(
-            f"--models: got {address}; expected a local folder. Copy the models to one first"
-        )
     if inputs and not models:
         raise InvalidInputError("--inputs: expected --models too, to run the inputs on")
     for path in inputs or ():
@@ -64,17 +60,18 @@ def verify(
             raise InvalidInputError(f"--inputs: there is no {path}")
     hints = hints_from(columns, decimal, sheet)
     unread: list[str] = []  # the problems of files that a model of another kind may have read
-    verifier = Verifier(
-        models,
-        lambda: _each_input(inputs or [], hints, unread),
-        lambda column: _each_text(inputs or [], TextInputReader(column, text, hints), unread),
-    )
     shown: list[dict[str, str]] = []
-    for problem in verifier.check(*logs):
-        if len(shown) < _SHOWN:
-            shown.append(dataclasses.asdict(problem))
-            if not as_json:
-                typer.echo(f"{problem.where}: {problem.message}")
+    with _local_models(models, logs) as folder:
+        verifier = Verifier(
+            folder,
+            lambda: _each_input(inputs or [], hints, unread),
+            lambda column: _each_text(inputs or [], TextInputReader(column, text, hints), unread),
+        )
+        for problem in verifier.check(*logs):
+            if len(shown) < _SHOWN:
+                shown.append(dataclasses.asdict(problem))
+                if not as_json:
+                    typer.echo(f"{problem.where}: {problem.message}")
     tally = verifier.tally
     problems = tally.problems.total()
     if not tally.records:
@@ -93,6 +90,22 @@ def verify(
             f"--inputs: {unread[0] if unread else 'none of them is the input of a logged decision'}"
         )
     raise typer.Exit(int(problems > 0))
+
+
+def _local_models(models: Path | None, logs: list[Path]) -> AbstractContextManager[Path | None]:
+    """From an object store, it fetches the versions that the logs name, and not every one."""
+    from conceptserve.decisions.verifying import logged_versions
+    from conceptserve.stores.address import address_of
+    from conceptserve.stores.copies import local_copy
+
+    if not (models and address_of(models)):
+        return nullcontext(models)
+    if pipes := [str(log) for log in logs if log.is_fifo()]:
+        raise InvalidInputError(
+            f"got the pipe {pipes[0]}; expected a file, since with models in an object store the "
+            "log is read twice. Save it first"
+        )
+    return local_copy(models, if_stored=logged_versions(logs))
 
 
 def _each_input(paths: list[Path], hints: "Hints", unread: list[str]) -> Iterator[Input | RawInput]:

@@ -4,6 +4,7 @@ import gzip
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from pathlib import Path
@@ -127,6 +128,17 @@ class Verifier:
             except InvalidInputError:
                 continue  # the input may be meant for another model
         return predictor, inputs
+
+
+def logged_versions(logs: Iterable[Path]) -> set[int]:
+    """The version numbers that the logs name. It passes over damage, which `check` reports."""
+    versions = set()
+    for log in logs:
+        with suppress(MismatchError):
+            for line in _lines(log):
+                with suppress(MismatchError):
+                    versions.add(parse_record(line).version)
+    return versions
 
 
 def _lines(log: Path) -> Iterator[bytes]:
