@@ -5,9 +5,9 @@ python benchmarks/texts.py banking77 data/banking77 --other data/cebab/test.csv 
 python benchmarks/texts.py banking77 data/banking77 --shots 5
 conceptserve audit runs/exported/cebab-cbm data/cebab --rewrites original  # and deletion
 
-The figures are from two cores of an AMD EPYC, on the data sets' own test splits. Settings were
-chosen on validation data. Banking77 has none, so 15% of its training texts are held out. With
---shots, one of each class's examples is held out, and no model trains on it.
+The figures are from two cores of an AMD EPYC with AVX-512 BF16, on the data sets' own test splits.
+Settings were chosen on validation data. Banking77 has none, so 15% of its training texts are held
+out. With --shots, one of each class's examples is held out, and no model trains on it.
 """
 
 import tempfile
