@@ -154,10 +154,10 @@ def test_terms_and_overlapping_passages_light_each_other_up(opened, terms_of):
     for reach in ("hover", "focus"):
         for rank, term in enumerate(terms):
             getattr(steps.nth(rank), reach)()
-            expect(page.locator(f"mark.lit[data-terms~='{term.concept_id}']").first).to_be_visible()
-            expect(page.locator(f"mark.lit:not([data-terms~='{term.concept_id}'])")).to_have_count(
-                0
-            )
+            # It waits for every mark, since the last term's may still be lit and be among them.
+            own = f"[data-terms~='{term.concept_id}']"
+            expect(page.locator(f"mark{own}:not(.lit), mark.lit:not({own})")).to_have_count(0)
+            expect(page.locator("mark.lit").first).to_be_visible()
             assert "".join(page.locator("mark.lit").all_text_contents()) == passage(REVIEW, term)
         page.mouse.move(0, 0)  # or it lights a term again whenever the page is laid out
 
