@@ -12,6 +12,8 @@ from released.records import assert_kept, each_entry
 
 # Dashboards and alerts select by the values of these labels.
 _FIXED_LABELS = ("code", "stage", "reason", "outcome")
+# Each of these comes from another thread or process, at its own time after the calls.
+_LATE_SAMPLES = ('outcome="written"} 210', 'code="NOT_FOUND"', "conceptserve_feedback_outcomes{")
 
 
 def observe_metrics(folder):
@@ -30,9 +32,7 @@ def _metrics(name, folder):
 
         def scrape():
             page = fetch(server.metrics, "/metrics").body.decode()
-            # Decisions are written, and workers report, a moment after the call.
-            is_whole = 'outcome="written"} 210' in page and 'code="NOT_FOUND"' in page
-            return is_whole and page
+            return all(sign in page for sign in _LATE_SAMPLES) and page
 
         page = eventually(scrape)
     described = {}
