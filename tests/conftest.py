@@ -10,7 +10,7 @@ import csv
 import gc
 import shutil
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache, partial
 from importlib.resources import files
 
@@ -23,7 +23,7 @@ import made_up_reviews
 from conceptserve import Client
 from conceptserve.cli.demo import demo_directory
 from conceptserve.inputs.images import encode_image
-from servers import serving
+from servers import reserved_port, serving
 from shared_work import run_once, shared_folder
 
 with suppress(ModuleNotFoundError):  # the GPU tests run without it
@@ -199,6 +199,13 @@ def directory(tmp_path):
 @pytest.fixture(scope="session")
 def garment():
     return encode_image(Image.linear_gradient("L").resize((28, 28)))
+
+
+@pytest.fixture
+def free_port():
+    """A function that gives another port, which is reserved until the test ends."""
+    with ExitStack() as stack:
+        yield lambda: stack.enter_context(reserved_port())
 
 
 @pytest.fixture(scope="session")

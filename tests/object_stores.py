@@ -6,7 +6,6 @@ Every test of a store imports the `relay` fixture, which keeps all requests on l
 import json
 import os
 import shutil
-import socket
 import subprocess
 import threading
 import uuid
@@ -23,7 +22,7 @@ from typer.testing import CliRunner
 from conceptserve.bundle.versions import version_folders
 from conceptserve.cli.app import app
 from conceptserve.cli.demo import demo_directory
-from servers import eventually
+from servers import eventually, reserved_port
 
 KEY_ID, SECRET = "made-up-key-id", "made-up-secret-value"
 BUCKET = "models"
@@ -36,13 +35,10 @@ _PORTS = [f"{who}.port{k}" for who in ("s3", "master", "volume", "filer") for k 
 
 
 @contextmanager
-def s3_server(folder):
-    """Yields its port. The bucket is created by the first write."""
+def s3_server(folder, ports):
+    """Yields the port for S3. The bucket is created by the first write."""
     if not _WEED:
         pytest.skip("needs SeaweedFS as an S3 server; .ci/install-s3-server installs it")
-    with ExitStack() as stack:
-        free = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in _PORTS]
-        ports = [one.getsockname()[1] for one in free]
     user = {"name": "tests", "credentials": [{"accessKey": KEY_ID, "secretKey": SECRET}]}
     (folder / "s3.json").write_text(json.dumps({"identities": [user | {"actions": ["Admin"]}]}))
     command = [
@@ -184,8 +180,9 @@ class Prefix:
 
 @pytest.fixture(scope="module")
 def s3_port(tmp_path_factory):
-    with s3_server(tmp_path_factory.mktemp("s3")) as port:
-        yield port
+    with ExitStack() as stack:
+        ports = [stack.enter_context(reserved_port()) for _ in _PORTS]
+        yield stack.enter_context(s3_server(tmp_path_factory.mktemp("s3"), ports))
 
 
 @pytest.fixture(autouse=True)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import socket
 import subprocess
 import sys
 import threading
@@ -17,6 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from conceptserve.predictor import Predictor
 from conceptserve.server.app import running
+from conceptserve.server.execution.batching import Batcher
 from conceptserve.server.settings import Settings
 from conceptserve.server.spawning import FREE_PORTS, parse_ready_message
 
@@ -54,6 +56,21 @@ def serve_command(*arguments, env=None):
             raise AssertionError(f"the server exited:\n{log}")
         finally:
             process.kill()
+
+
+@contextmanager
+def reserved_port():
+    """A free port that the system gives to no other test, even while no server listens on it.
+
+    A server can bind it with SO_REUSEADDR. Only Linux allows that, so elsewhere it isn't held.
+    """
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+        holder.bind(("127.0.0.1", 0))
+        port = holder.getsockname()[1]
+        if sys.platform != "linux":
+            holder.close()
+        yield port
 
 
 def eventually(condition):
@@ -106,6 +123,19 @@ def held(monkeypatch, model):
         yield batches
     finally:
         release.set()
+
+
+def queued_jobs(monkeypatch):
+    """A list that gets each job once it has been decoded and has joined a model's queue."""
+    jobs, submit = [], Batcher.submit
+
+    def noted(self, job, *more):
+        future = submit(self, job, *more)
+        jobs.append(job)
+        return future
+
+    monkeypatch.setattr(Batcher, "submit", noted)
+    return jobs
 
 
 def metric(server, name, **labels):

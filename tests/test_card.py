@@ -74,14 +74,10 @@ def test_a_demo_model_has_its_own_card(model):
     assert not re.search(r"\.venv|site-packages|\.csv|-ubyte", card)
 
 
-def test_the_demo_takes_the_ports_that_it_is_given():
+def test_the_demo_takes_the_ports_that_it_is_given(free_port):
     command = [sys.executable, "-m", "conceptserve", "demo"]
-    with socket.socket() as http, socket.socket() as grpc, socket.socket() as metrics:
-        ports = {}
-        for name, held in {"http": http, "grpc": grpc, "metrics": metrics}.items():
-            held.bind(("127.0.0.1", 0))
-            ports[name] = held.getsockname()[1]
-        http.listen()
+    ports = {name: free_port() for name in ("http", "grpc", "metrics")}
+    with socket.create_server(("127.0.0.1", ports["http"])):
         busy = subprocess.run(
             [*command, f"--http-port={ports['http']}"], capture_output=True, text=True, check=False
         )

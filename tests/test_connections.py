@@ -77,13 +77,14 @@ def test_the_longest_idle_connection_makes_room_for_a_new_one(directory, monkeyp
 
 def test_a_connection_in_a_call_is_never_closed(directory, garment, monkeypatch):
     monkeypatch.setattr(open_files, "MAX_CONNECTIONS", 16)
-    monkeypatch.setattr(connections, "_FIRST_REQUEST_SECONDS", 1)
     monkeypatch.setattr(connections, "_CHECK_SECONDS", 0.05)
     with serving(directory) as server, ExitStack() as stack:
         with held(monkeypatch, "fashion") as batches:
             busy = stack.enter_context(connect(server.http))
             busy.sendall(post("/v1/models/fashion:predict", garment))
             eventually(lambda: batches)
+            # Only now, so that the busy connection has had time to send its request.
+            monkeypatch.setattr(connections, "_FIRST_REQUEST_SECONDS", 1)
             for idle in [stack.enter_context(connect(server.http)) for _ in range(20)]:
                 read_until_closed(idle)
         assert busy.recv(12) == b"HTTP/1.1 200"

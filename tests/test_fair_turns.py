@@ -7,7 +7,7 @@ import pytest
 from conceptserve import Client
 from conceptserve.explain.explainer import Explainer
 from conceptserve.server.execution.latency import DecodingEstimate, LatencyEstimate
-from servers import eventually, held, metric, serving
+from servers import eventually, held, metric, queued_jobs, serving
 
 PHOTO_BYTES = 4_000_000
 
@@ -44,7 +44,7 @@ def test_a_steady_flow_of_slow_files_is_believed():
 def test_other_calls_run_between_the_short_steps_of_a_search(
     directory, penguin_rows, monkeypatch, search
 ):
-    steps, explain = [], Explainer.explain
+    steps, explain, jobs = [], Explainer.explain, queued_jobs(monkeypatch)
 
     def noted(self, outputs, batch, options, rerun):
         steps.append((options.searches, len(batch.tensor)))
@@ -64,6 +64,7 @@ def test_other_calls_run_between_the_short_steps_of_a_search(
             short_and_long = penguin_rows[:2], penguin_rows[:200]
             calls += [pool.submit(client.predict_batch, "penguins", one) for one in short_and_long]
             eventually(lambda: metric(server, "queue_depth", model="penguins") > 128)
+            eventually(lambda: any(job.call.inputs == 2 for job in jobs))
         assert [len(call.result()) for call in calls] == [256, 2, 200]
     assert max(size for searches, size in steps if searches) == 8
     assert steps[-1][0]  # the others finished first

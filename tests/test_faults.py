@@ -1,6 +1,6 @@
 """What happens when a model, a bundle or the server's surroundings are not as they should be."""
 
-import socket
+import asyncio
 import threading
 import time
 import urllib.error
@@ -167,7 +167,7 @@ def test_a_port_in_use_is_an_error(models, server):
             pass
 
 
-def test_the_server_is_alive_but_unready_until_its_models_are_warm(models, monkeypatch):
+def test_the_server_is_alive_but_unready_until_its_models_are_warm(models, monkeypatch, free_port):
     loading, proceed = threading.Event(), threading.Event()
     load_models = Repository.__init__
 
@@ -176,11 +176,7 @@ def test_the_server_is_alive_but_unready_until_its_models_are_warm(models, monke
         assert proceed.wait(60)
         return load_models(*arguments)
 
-    with (
-        socket.create_server(("127.0.0.1", 0)) as one,
-        socket.create_server(("127.0.0.1", 0)) as two,
-    ):
-        ports = {"grpc_port": one.getsockname()[1], "metrics_port": two.getsockname()[1]}
+    ports = {"grpc_port": free_port(), "metrics_port": free_port()}
     address, url = f"127.0.0.1:{ports['grpc_port']}", f"http://127.0.0.1:{ports['metrics_port']}"
 
     def look():
@@ -241,8 +237,15 @@ def test_stopping_finishes_accepted_calls_and_doesnt_wait_for_watchers(
 def test_calls_are_accepted_while_draining_and_refused_after(
     directory, penguin_rows, garment, monkeypatch
 ):
+    drained, sleep = threading.Event(), asyncio.sleep
+
+    def until_drained(seconds):
+        """The test ends the drain, since a slow machine could outlast any short one."""
+        return asyncio.to_thread(drained.wait, 50) if seconds == 3600 else sleep(seconds)
+
+    monkeypatch.setattr(asyncio, "sleep", until_drained)
     with ExitStack() as stack, ThreadPoolExecutor(2) as pool:
-        server = stack.enter_context(serving(directory, drain_seconds=2))
+        server = stack.enter_context(serving(directory, drain_seconds=3600))
         with Client(server.grpc, retries=0) as client:
             with held(monkeypatch, "fashion") as batches:
                 accepted = pool.submit(client.predict, "fashion", garment)
@@ -250,6 +253,7 @@ def test_calls_are_accepted_while_draining_and_refused_after(
                 stopped = pool.submit(stack.close)
                 eventually(lambda: probe(server, "readyz") == 503)
                 assert client.predict("penguins", penguin_rows[0]).label == "Adelie"
+                drained.set()
                 with pytest.raises(UnavailableError, match="stopping"):
                     eventually(lambda: not client.list_models())
                 assert probe(server, "healthz") == 200
@@ -257,7 +261,7 @@ def test_calls_are_accepted_while_draining_and_refused_after(
         stopped.result()
 
 
-def test_a_stalled_run_fails_liveness_until_it_ends(directory, garment, monkeypatch):
+def test_a_stalled_run_fails_liveness_until_it_ends(directory, garment, monkeypatch, caplog):
     with (
         serving(directory, stall_seconds=1) as server,
         Client(server.grpc) as client,
@@ -265,7 +269,9 @@ def test_a_stalled_run_fails_liveness_until_it_ends(directory, garment, monkeypa
     ):
         with held(monkeypatch, "fashion"):
             answer = pool.submit(client.predict, "fashion", garment)
-            eventually(lambda: probe(server, "healthz") == 503)
+            # A pause of the event loop fails liveness too, but only for a moment.
+            eventually(lambda: "'fashion' has been on one batch" in caplog.text)
+            assert probe(server, "healthz") == 503
             assert (probe(server, "readyz"), metric(server, "alive")) == (503, 0)
         answer.result()
         eventually(lambda: probe(server, "healthz") == probe(server, "readyz") == 200)

@@ -9,7 +9,8 @@ import shlex
 import shutil
 import sqlite3
 import threading
-from contextlib import closing
+from contextlib import ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -145,17 +146,41 @@ def test_mistakes_get_clear_errors(directory, log, penguin_rows):
 
 
 def test_any_worker_takes_an_outcome_and_they_report_one_total(directory, log, penguin_rows):
+    def is_indexed(reply):
+        """Another worker waits only a second for that, and a busy machine may take longer."""
+        with suppress(sqlite3.OperationalError):  # until the first decision, there is no table
+            return path.exists() and reply.request_id in awaited(path)
+
     flags = ["--workers=2", f"--decision-log={log}", "--device=cpu"]
+    path = ledger.ledger_path(log)
     with serve_command(directory / "penguins", *flags) as (process, server, _):
         threading.Thread(target=process.stderr.read, daemon=True).start()
         with Client(server.grpc, connections=8) as client:
             for label in ["Adelie"] * 6 + ["Gentoo"] * 2:
                 reply = client.predict("penguins", penguin_rows[0])
+                eventually(partial(is_indexed, reply))
                 for _ in range(2):
                     client.feedback("penguins", reply.request_id, label=label)
-        assert score(server) == [6, 8]
+        eventually(lambda: score(server) == [6, 8])  # a slow worker's gauges come in a later scrape
         process.terminate()
         assert process.wait(60) == 0
+
+
+def test_an_outcome_waits_for_another_worker_to_index_its_decision(
+    directory, log, penguin_rows, monkeypatch
+):
+    model, record, other = directory / "penguins", Ledger.record, ExitStack()
+
+    def too_early(*arguments):
+        with other:  # which then stops, and so writes its index
+            return record(*arguments)
+
+    monkeypatch.setattr(indexing, "_FLUSH_SECONDS", 3600)
+    monkeypatch.setattr(Ledger, "record", too_early)
+    with watching(model, decision_log=log) as (_, client), other:
+        _, answering = other.enter_context(watching(model, decision_log=log))
+        reply = answering.predict("penguins", penguin_rows[0])
+        assert client.feedback("penguins", reply.request_id, label="Adelie").correct
 
 
 def answerer(task, classes, positive="", rest=()):

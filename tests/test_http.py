@@ -140,7 +140,6 @@ def test_an_image_file_is_a_body_and_the_query_holds_the_options(server, client,
         ("/v1/models/cosine:predict", b"--", {"Content-Type": "multipart/form-data"}, 400, "curl"),
         ("/v1/models/cosine:predict", b"x", {"Content-Encoding": "gzip"}, 400, "Content-Encoding"),
         ("/v1/models/cosine:predict", b"x", {"x-timeout-seconds": "nan"}, 400, "positive"),
-        ("/v1/models/cosine:predict", b"x", {"x-timeout-seconds": "1e-9"}, 413, "allow more time"),
         ("/v1/models/table:predictBatch", b'{"inputs": [%s{}]}' % (b"{}," * 4096), {}, 400, "4096"),
         ("/v1/models/table:predict", None, {}, 405, "expects POST"),
         ("/v1/models/table/concepts/99", None, {}, 404, "concepts 0 to"),
@@ -153,6 +152,14 @@ def test_errors_are_json_with_the_right_status(server, path, body, headers, stat
     reply = fetch(server, path, body, headers)
     assert reply.status == status
     assert re.search(words, message_of(reply))
+
+
+def test_a_deadline_that_no_run_could_meet_is_not_worth_a_retry(directory, garment):
+    path = PREDICT.format("fashion")
+    with serving(directory) as server:
+        assert fetch(server, path, garment).status == 200  # so that it knows how long a run takes
+        reply = fetch(server, path, b"x", {"x-timeout-seconds": "1e-9"})
+    assert (reply.status, "allow more time" in message_of(reply)) == (413, True)
 
 
 @pytest.mark.parametrize(

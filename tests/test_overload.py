@@ -22,9 +22,10 @@ from conceptserve.client import splitting
 from conceptserve.explain.explainer import Explainer
 from conceptserve.protocol import limits
 from conceptserve.server.execution.latency import LatencyEstimate
+from conceptserve.server.transports.receiver import Receiver
 from conceptserve.v1 import prediction_pb2 as pb
 from conceptserve.v1.prediction_pb2_grpc import PredictionServiceStub
-from servers import eventually, held, metric, probe, serving
+from servers import eventually, held, metric, probe, queued_jobs, serving
 
 PREDICT = "/conceptserve.v1.PredictionService/Predict"
 
@@ -152,21 +153,20 @@ def test_expired_and_cancelled_work_is_never_run(directory, garment, monkeypatch
 
 
 def test_a_single_call_overtakes_a_long_batch(directory, garment, monkeypatch):
-    order, explain = [], Explainer.explain
+    order, explain, jobs = [], Explainer.explain, queued_jobs(monkeypatch)
     monkeypatch.setattr(splitting, "_MAX_IMAGES", 600)
 
     def noted(self, outputs, batch, options, rerun):
         order.extend([options.top_k] * len(batch.tensor))
         return explain(self, outputs, batch, options, rerun)
 
-    with small_server(directory) as (server, client, pool):
+    with small_server(directory) as (_, client, pool):
         monkeypatch.setattr(Explainer, "explain", noted)
         with held(monkeypatch, "fashion") as batches:
             long = pool.submit(client.predict_batch, "fashion", [garment] * 600, top_k=1)
             eventually(lambda: batches)
             single = pool.submit(client.predict, "fashion", garment, top_k=2)
-            eventually(lambda: metric(server, "admitted_requests", model="fashion") == 2)
-            time.sleep(0.2)  # for it to be decoded
+            eventually(lambda: any(job.options.top_k == 2 for job in jobs))
         single.result()
         assert len(long.result()) == 600
     assert order.index(2) < 300
@@ -216,8 +216,9 @@ def test_a_plain_grpc_client_gets_the_same_refusals(directory):
         assert "x-request-id" in dict(raised.value.trailing_metadata())
 
 
-def test_senders_that_never_finish_dont_hold_up_the_rest(directory, penguin_rows):
-    done = threading.Event()
+def test_senders_that_never_finish_dont_hold_up_the_rest(directory, penguin_rows, monkeypatch):
+    done, arrived, receive = threading.Event(), [], Receiver.receive
+    monkeypatch.setattr(Receiver, "receive", lambda *a: arrived.append(True) or receive(*a))
 
     def nothing():
         done.wait(60)
@@ -228,7 +229,7 @@ def test_senders_that_never_finish_dont_hold_up_the_rest(directory, penguin_rows
         grpc.insecure_channel(server.grpc) as channel,
     ):
         stuck = [channel.stream_unary(PREDICT).future(nothing()) for _ in range(12)]
-        time.sleep(0.2)
+        eventually(lambda: len(arrived) == 12)
         assert client.predict("penguins", penguin_rows[0]).label == "Adelie"
         assert not any(call.done() for call in stuck)
         done.set()

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import shutil
-import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -243,10 +242,8 @@ def test_shutdown_answers_what_was_read_and_ends_idle_streams(directory, garment
         stopped.result()
 
 
-def test_a_client_goes_on_after_a_restart_and_loses_nothing(directory, penguin_rows):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    rows = penguin_rows * 3
+def test_a_client_goes_on_after_a_restart_and_loses_nothing(directory, penguin_rows, free_port):
+    port, rows = free_port(), penguin_rows * 3
     with Client(f"127.0.0.1:{port}", retries=20) as client:
         with serving(directory, grpc_port=port):
             expected = [one.label for one in client.predict_batch("penguins", rows)]

@@ -9,6 +9,7 @@ import pytest
 
 import conceptserve
 from conceptserve import BundleError, Candidate, InvalidInputError, NotFoundError
+from conceptserve.drafts import replacing
 from conceptserve.predictor import Predictor
 from servers import edit_manifest, eventually, fetch, metric
 from test_reloads import add_version, command, wait_for_version, watching
@@ -128,7 +129,8 @@ def test_a_damaged_file_changes_nothing_that_is_served(model):
     add_version(model, 2)
     command("promote", model, 1, "--alias", "old")
     with watching(model) as (_, client):
-        (model / "promotions.json").write_text('{"aliases": {"old": "one"}}')
+        with replacing(model / "promotions.json") as draft:  # an empty file has another message
+            draft.write_text('{"aliases": {"old": "one"}}')
         assert "invalid at aliases" in eventually(client.list_rejections)[0].message
         assert client.get_model("penguins@old").version == 1
         command("rollback", model, "--to", 1)

@@ -91,7 +91,10 @@ def test_a_broken_version_is_reported_and_goes_live_once_it_is_fixed(
 
         shutil.copytree(model / "1", broken, dirs_exist_ok=True)
         wait_for_version(client, 2)
-        assert (client.list_rejections(), metric(server, "rejected_versions")) == ([], None)
+        # It may go live before the copy ends, and a file that is half copied is then reported.
+        eventually(
+            lambda: (client.list_rejections(), metric(server, "rejected_versions")) == ([], None)
+        )
 
 
 def test_any_version_on_disk_can_be_named_and_few_stay_in_memory(

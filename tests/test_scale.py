@@ -28,6 +28,7 @@ from conceptserve_training.loop.trainer import fit
 from conceptserve_training.networks.timm_backbone import TimmBackbone
 from every_family import RUNS, prepared
 from in_process import Plain, fitted
+from servers import reserved_port
 from shared_work import run_once, shared_folder
 from stand_in_gpu import GPU, StandInGpu
 
@@ -97,14 +98,13 @@ def test_forgetting_to_resume_loses_nothing(penguins_csv, where, monkeypatch):
 
 
 def torchrun(*arguments):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    command += ["--master-addr=127.0.0.1", f"--master-port={port}", *map(str, arguments)]
-    loopback = {"GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1]}
-    ended = subprocess.run(
-        command, capture_output=True, text=True, env=os.environ | loopback, timeout=900, check=False
-    )
+    env = os.environ | {"GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1]}
+    with reserved_port() as port:
+        command += ["--master-addr=127.0.0.1", f"--master-port={port}", *map(str, arguments)]
+        ended = subprocess.run(
+            command, capture_output=True, text=True, env=env, timeout=900, check=False
+        )
     assert ended.returncode == 0, ended.stderr
     return ended
 

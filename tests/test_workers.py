@@ -24,8 +24,10 @@ def children(process):
 
 
 def is_gone(pid):
-    status = Path(f"/proc/{pid}/status")
-    return not status.exists() or "zombie" in status.read_text()
+    try:
+        return "zombie" in Path(f"/proc/{pid}/status").read_text()
+    except (FileNotFoundError, ProcessLookupError):
+        return True
 
 
 @on_linux
@@ -38,9 +40,10 @@ def test_workers_share_calls_count_them_once_and_are_replaced(directory, penguin
     ):
         for row in penguin_rows[:48]:
             client.predict("penguins", row)
-        assert metric(server, "requests_total", model="penguins", code="OK") == 48
+        # A scrape uses a worker's previous report if the worker is slow to answer.
+        eventually(lambda: metric(server, "requests_total", model="penguins", code="OK") == 48)
         assert metric(server, "request_duration_seconds_bucket", model="penguins", le="+Inf") == 48
-        assert metric(server, "model_info", model="penguins") == 1
+        assert eventually(lambda: metric(server, "model_info", model="penguins")) == 1
         assert (metric(server, "workers"), metric(server, "ready")) == (2, 1)
         eventually(lambda: decisions.read_text().count("\n") == 48)
 
