@@ -20,10 +20,11 @@ from PIL import Image
 
 import conceptserve_training
 import made_up_reviews
+from benchmarks.faults.ports import reserved_port
 from conceptserve import Client
 from conceptserve.cli.demo import demo_directory
 from conceptserve.inputs.images import encode_image
-from servers import reserved_port, serving
+from servers import serving
 from shared_work import run_once, shared_folder
 
 with suppress(ModuleNotFoundError):  # the GPU tests run without it

@@ -19,10 +19,11 @@ from obstore.exceptions import BaseError
 from obstore.store import S3Store
 from typer.testing import CliRunner
 
+from benchmarks.faults.ports import reserved_port
 from conceptserve.bundle.versions import version_folders
 from conceptserve.cli.app import app
 from conceptserve.cli.demo import demo_directory
-from servers import eventually, reserved_port
+from servers import eventually
 
 KEY_ID, SECRET = "made-up-key-id", "made-up-secret-value"
 BUCKET = "models"

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import socket
 import subprocess
 import sys
 import threading
@@ -56,21 +55,6 @@ def serve_command(*arguments, env=None):
             raise AssertionError(f"the server exited:\n{log}")
         finally:
             process.kill()
-
-
-@contextmanager
-def reserved_port():
-    """A free port that the system gives to no other test, even while no server listens on it.
-
-    A server can bind it with SO_REUSEADDR. Only Linux allows that, so elsewhere it isn't held.
-    """
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
-        holder.bind(("127.0.0.1", 0))
-        port = holder.getsockname()[1]
-        if sys.platform != "linux":
-            holder.close()
-        yield port
 
 
 def eventually(condition):

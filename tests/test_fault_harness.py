@@ -44,8 +44,7 @@ def test_sigterm(rig):
 
 
 @pytest.mark.skipif(not shutil.which("nginx"), reason="needs nginx")
-def test_rolling_restart(rig, free_port, monkeypatch):
-    monkeypatch.setattr("benchmarks.faults.restarts.free_port", free_port)
+def test_rolling_restart(rig):
     figures = asyncio.run(rolling_restart(rig, rounds=1))
     assert (figures["outcomes"].keys(), figures["exit_codes"]) == ({"right"}, {0: 3})
     assert figures["least_served_by_a_replica"] > 0

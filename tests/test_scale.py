@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 import every_family
+from benchmarks.faults.ports import reserved_port
 from conceptserve import DeviceError, InvalidInputError
 from conceptserve.bundle.reading import open_bundle
 from conceptserve_training import api, train
@@ -28,7 +29,6 @@ from conceptserve_training.loop.trainer import fit
 from conceptserve_training.networks.timm_backbone import TimmBackbone
 from every_family import RUNS, prepared
 from in_process import Plain, fitted
-from servers import reserved_port
 from shared_work import run_once, shared_folder
 from stand_in_gpu import GPU, StandInGpu
 

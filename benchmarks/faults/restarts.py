@@ -9,7 +9,8 @@ from collections import Counter
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from benchmarks.faults.rig import Rig, free_port, until
+from benchmarks.faults.ports import reserved_port
+from benchmarks.faults.rig import Rig, until
 from conceptserve import AsyncClient
 
 _NGINX_CONFIGURATION = Path(__file__).parents[2] / "deploy" / "nginx.conf"
@@ -48,17 +49,19 @@ async def sigterm(rig: Rig, rounds: int = 10, callers: int = 64) -> dict:
 
 
 async def rolling_restart(rig: Rig, rounds: int = 5, callers: int = 16) -> dict:
-    ports, exits, served = [free_port() for _ in range(3)], Counter(), []
+    exits, served = Counter(), []
     with ExitStack() as stack:
+        front, *ports = (stack.enter_context(reserved_port()) for _ in range(4))
 
         def start(port: int):
             return stack.enter_context(rig.server(port=port))
 
         servers = [start(port) for port in ports]
-        address = stack.enter_context(_nginx(rig.folder, ports))
+        address = stack.enter_context(_nginx(rig.folder, front, ports))
         async with rig.load(address, callers) as outcomes:
             for index in list(range(3)) * rounds:
                 await asyncio.sleep(1.5)  # longer than nginx avoids a replica that was down
+                await until(servers[index].has_answered)
                 exits[await servers[index].stop()] += 1
                 served.append(sum(line.get("code") == "OK" for line in servers[index].log()))
                 servers[index] = await asyncio.to_thread(start, ports[index])
@@ -66,9 +69,8 @@ async def rolling_restart(rig: Rig, rounds: int = 5, callers: int = 16) -> dict:
 
 
 @contextmanager
-def _nginx(folder: Path, ports: list[int]):
+def _nginx(folder: Path, front: int, ports: list[int]):
     """The shipped configuration, with our ports in place of its own."""
-    front = free_port()
     free = iter([*ports, front])
     text = re.sub(
         r"(127\.0\.0\.1):\d+", lambda m: f"{m[1]}:{next(free)}", _NGINX_CONFIGURATION.read_text()

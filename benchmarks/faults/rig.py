@@ -4,7 +4,6 @@ import asyncio
 import json
 import re
 import shutil
-import socket
 import subprocess
 import sys
 import time
@@ -139,6 +138,9 @@ class Server:
         with self._log.open() as lines:
             return [json.loads(line) for line in lines]
 
+    def has_answered(self) -> bool:
+        return '"OK"' in self._log.read_text()
+
     async def stop(self) -> int:
         self.process.terminate()
         return await asyncio.to_thread(self.process.wait, 120)
@@ -146,11 +148,6 @@ class Server:
 
 def request_bytes(message: pb.Input, model: str = MODEL) -> bytes:
     return pb.PredictRequest(model=model, input=message).SerializeToString()
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        return taken.getsockname()[1]
 
 
 async def until(condition, seconds: float = 120) -> None:
