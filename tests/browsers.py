@@ -97,8 +97,10 @@ def visit(browser):
 
 
 def answered(page):
-    """Waits until the page shows an answer, and is asking for no other."""
-    expect(page.locator(".answer[aria-busy=false] .verdict")).to_be_visible()
+    """Waits until the page shows a whole answer, and is asking for no other."""
+    # Examples come later, in any order, and move whatever is below them.
+    whole = ":not(:has(:is(.match, .gallery, .phrases):empty))"
+    expect(page.locator(f".answer[aria-busy=false]{whole} .verdict")).to_be_visible()
     return page
 
 

@@ -5,7 +5,6 @@
 import json
 import shutil
 import socket
-from urllib.parse import urlsplit
 
 import pytest
 from playwright.sync_api import expect
@@ -37,6 +36,15 @@ def directory(directory):
     return directory
 
 
+@pytest.fixture
+def port():
+    """A port to restart a server on. It stays bound, so no other process is given it meanwhile."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
 def listed(server):
     return {one["name"]: one for one in fetch(server, "/explorer/models").json["models"]}
 
@@ -46,8 +54,9 @@ def return_to(page):
     page.evaluate("dispatchEvent(new Event('focus'))")
 
 
-def port_of(server):
-    return urlsplit(server.http).port
+def stop_watching(page):
+    """A hidden page makes no regular checks."""
+    page.evaluate("() => { Object.defineProperty(document, 'hidden', { value: true }); }")
 
 
 def with_classes(bundle, prefix):
@@ -60,13 +69,13 @@ def card_of(bundle):
     return f'<meta name="conceptserve-sha256" content="{sha256}"><h1>{sha256}</h1>'
 
 
-def test_the_picker_names_the_model_that_answers_after_a_restart(visit, directory):
-    with serving(directory / "fashion") as server:
+def test_the_picker_names_the_model_that_answers_after_a_restart(visit, directory, port):
+    with serving(directory / "fashion", http_port=port) as server:
         page = answered(visit(server, "fashion"))
     page.locator(".sample").last.click()
     expect(page.locator(".answer [role=alert]")).to_contain_text("be reached")
     expect(page.locator("#problem")).to_contain_text("be reached")
-    with serving(directory / "penguins", http_port=port_of(server)):
+    with serving(directory / "penguins", http_port=port):
         expect(page.locator("#model option")).to_have_text(["penguins"])  # with no help
         expect(page.locator("#notice")).to_contain_text("“fashion”, so this page opened penguins")
         expect(answered(page).get_by_role("heading", name="A row")).to_be_visible()
@@ -74,11 +83,12 @@ def test_the_picker_names_the_model_that_answers_after_a_restart(visit, director
         assert page.url.endswith("#model=penguins")
 
 
-def test_an_answer_from_another_bundle_with_the_same_number_is_never_shown(visit, directory):
+def test_an_answer_from_another_bundle_with_the_same_number_is_never_shown(visit, directory, port):
     bundle = directory / "penguins/1"
     (card := bundle.with_name("card-1.html")).write_text(card_of(bundle))
-    with serving(directory) as server:
+    with serving(directory, http_port=port) as server:
         page = answered(visit(server, "penguins"))
+        stop_watching(page)  # or it may find the new bundle first, and replace the form in use
         page.locator("button.step").first.click()
         expect(page.locator(".details table")).to_be_visible()
         expect(link := page.get_by_role("link", name="Model card")).to_be_visible()
@@ -86,7 +96,7 @@ def test_an_answer_from_another_bundle_with_the_same_number_is_never_shown(visit
     for exemplar in (one for concept in concepts for one in concept["exemplars"]):
         exemplar["label"] = f"new {exemplar['label']}"
     edit_manifest(with_classes(bundle, "new "), concepts=concepts)
-    with serving(directory, http_port=port_of(server)):
+    with serving(directory, http_port=port):
         retype(page.locator(".input").get_by_label("body_mass_g"), "4321")
         expect(page.locator(".verdict .label")).to_contain_text("new ")
         expect(page.locator("#notice")).to_contain_text("Version 1 of penguins was replaced")
@@ -148,16 +158,18 @@ def test_the_page_follows_a_new_version_a_rollback_and_a_new_model(visit, direct
         expect(page.locator("#notice")).to_be_empty()
 
 
-def test_a_token_is_asked_for_when_it_is_turned_on_and_when_it_changes(visit, directory, tmp_path):
+def test_a_token_is_asked_for_when_it_is_turned_on_and_when_it_changes(
+    visit, directory, tmp_path, port
+):
     def enter(token):
         page.get_by_label("Token").fill(token)
         return_to(page)  # as after copying it from another window
         page.keyboard.press("Enter")
 
-    with serving(directory) as server:
+    with serving(directory, http_port=port) as server:
         page = answered(visit(server, "penguins"))
     (tokens := tmp_path / "tokens").write_text(FIRST)
-    with serving(directory, http_port=port_of(server), token_file=tokens, poll_seconds=0.05):
+    with serving(directory, http_port=port, token_file=tokens, poll_seconds=0.05):
         return_to(page)
         enter(FIRST)
         answered(page)
@@ -173,8 +185,8 @@ def test_a_token_is_asked_for_when_it_is_turned_on_and_when_it_changes(visit, di
         expect(page.locator("#problem")).to_be_empty()
 
 
-def test_a_call_that_hangs_times_out_and_can_be_tried_again(visit, directory, monkeypatch):
-    with serving(directory) as server:
+def test_a_call_that_hangs_times_out_and_can_be_tried_again(visit, directory, monkeypatch, port):
+    with serving(directory, http_port=port) as server:
         page = answered(visit(server, "fashion"))
         page.evaluate(f"() => {{ {EXPIRY} }}")
         with held(monkeypatch, "fashion") as batches:
@@ -187,14 +199,14 @@ def test_a_call_that_hangs_times_out_and_can_be_tried_again(visit, directory, mo
             page.locator(".answer").get_by_role("button", name="Try again").click()
         answered(page)
 
-    with socket.create_server(("127.0.0.1", port_of(server))):  # it never answers
+    with socket.create_server(("127.0.0.1", port)):  # it never answers
         page.get_by_role("link", name="Concepts").click()
         expect(page.locator(".concepts > li")).to_have_count(24)
         return_to(page)
         page.evaluate("expire()")
         expect(page.locator("#problem")).to_contain_text("within 15 seconds")
         expect(page.locator(".concepts .retry").first).to_be_visible()
-    with serving(directory, http_port=port_of(server)):
+    with serving(directory, http_port=port):
         return_to(page)
         expect(page.locator(".concepts > li:has(canvas)")).to_have_count(24)
         expect(page.locator("#problem")).to_be_empty()

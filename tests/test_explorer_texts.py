@@ -177,8 +177,8 @@ def test_a_passage_is_marked_for_or_against_by_the_sum_of_its_terms(opened, term
     page = opened("linear")
     send(page, REVIEW)
     for _ in range(2):
-        with page.expect_response("**/*:predict*"):
-            page.get_by_role("button", name="More terms").click()
+        page.get_by_role("button", name="More terms").click()
+        answered(page)  # until it is drawn again, the button asks for the same number
     terms = terms_of("linear", REVIEW, top_k=26)
     expect(page.locator("button.step")).to_have_count(len(terms))
     amount, sides = {str(term.concept_id): term.contribution for term in terms}, set()
