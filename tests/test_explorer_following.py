@@ -27,6 +27,21 @@ EXPIRY = """
     window.clearTimeout = (id) => (limits.delete(id), clear(id));
     window.expire = () => limits.forEach((action) => action());
 """
+# Holds back the next list of models. `deliver` returns once the page has acted on it.
+LATE_LIST = """async () => {
+    const send = fetch;
+    const reply = await send("explorer/models");
+    const body = await reply.text();
+    reply.text = async () => body;
+    window.fetch = () => new Promise((resolve, reject) => {
+        window.fetch = send;
+        window.deliver = (fails) => {
+            fails ? reject(new TypeError()) : resolve(reply);
+            return new Promise((done) => setTimeout(done));
+        };
+    });
+    dispatchEvent(new Event("focus"));
+}"""
 
 
 @pytest.fixture
@@ -37,12 +52,8 @@ def directory(directory):
 
 
 @pytest.fixture
-def port():
-    """A port to restart a server on. It stays bound, so no other process is given it meanwhile."""
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        yield holder.getsockname()[1]
+def port(free_port):
+    return free_port()
 
 
 def listed(server):
@@ -62,6 +73,10 @@ def stop_watching(page):
 def with_classes(bundle, prefix):
     edit_manifest(bundle, classes=[prefix + name for name in open_bundle(bundle).manifest.classes])
     return bundle
+
+
+def add_version(model, version, draft):
+    with_classes(shutil.copytree(model / "1", draft), f"v{version} ").rename(model / str(version))
 
 
 def card_of(bundle):
@@ -127,10 +142,6 @@ def test_an_older_card_is_judged_by_the_report_beside_it(directory):
 def test_the_page_follows_a_new_version_a_rollback_and_a_new_model(visit, directory, tmp_path):
     model = directory / "penguins"
 
-    def add(version):
-        draft = with_classes(shutil.copytree(model / "1", tmp_path / "draft"), f"v{version} ")
-        draft.rename(model / str(version))
-
     def expect_news(is_served, news):
         eventually(lambda: is_served(listed(server)))
         return_to(page)
@@ -138,7 +149,7 @@ def test_the_page_follows_a_new_version_a_rollback_and_a_new_model(visit, direct
 
     with serving(directory, poll_seconds=0.05) as server:
         page = answered(visit(server, "penguins"))
-        add(2)
+        add_version(model, 2, tmp_path / "draft")
         expect_news(lambda now: now["penguins"]["version"] == 2, "moved from version 1 to 2")
         expect(page.locator(".verdict .label")).to_contain_text("v2 ")
         write_pin(model, 1)
@@ -146,7 +157,7 @@ def test_the_page_follows_a_new_version_a_rollback_and_a_new_model(visit, direct
         expect(page.locator("#notice")).not_to_contain_text("now shows")  # the first line stays
         expect(page.locator("#facts")).to_contain_text("version 1")
         expect(answered(page).locator(".verdict .label")).not_to_contain_text("v2 ")
-        add(3)
+        add_version(model, 3, tmp_path / "draft")
         expect_news(lambda now: 3 in now["penguins"]["versions"], "1 stayed the default")
 
         edit_manifest(shutil.copytree(model / "1", tmp_path / "auks/1"), name="auks")
@@ -156,6 +167,34 @@ def test_the_page_follows_a_new_version_a_rollback_and_a_new_model(visit, direct
         expect(page.locator("#model")).to_have_value("penguins")
         page.get_by_role("button", name="Dismiss").click()
         expect(page.locator("#notice")).to_be_empty()
+
+
+@pytest.mark.parametrize("fails", [False, True], ids=["list", "failure"])
+def test_a_check_that_ends_after_a_later_one_is_ignored(visit, directory, tmp_path, fails):
+    with serving(directory, poll_seconds=0.05) as server:
+        page = answered(visit(server, "penguins"))
+        stop_watching(page)
+        page.evaluate(LATE_LIST)
+        add_version(directory / "penguins", 2, tmp_path / "draft")
+        eventually(lambda: listed(server)["penguins"]["version"] == 2)
+        return_to(page)
+        expect(page.locator(".verdict .label")).to_contain_text("v2 ")
+        page.evaluate("deliver", fails)
+        assert "went back" not in page.locator("#notice").inner_text()
+        assert page.locator("#problem").inner_text() == ""
+
+
+def test_a_row_that_is_being_typed_is_sent_to_a_new_version(visit, directory, tmp_path):
+    with serving(directory, poll_seconds=0.05) as server:
+        page = answered(visit(server, "penguins"))
+        stop_watching(page)
+        page.evaluate("() => { window.setTimeout = () => 0; }")  # the pause in typing never ends
+        retype(field := page.locator(".input").get_by_label("body_mass_g"), "4321")
+        add_version(directory / "penguins", 2, tmp_path / "draft")
+        eventually(lambda: listed(server)["penguins"]["version"] == 2)
+        return_to(page)
+        expect(page.locator(".verdict .label")).to_contain_text("v2 ")
+        expect(field).to_have_value("4321")
 
 
 def test_a_token_is_asked_for_when_it_is_turned_on_and_when_it_changes(

@@ -13,14 +13,16 @@ const CHECK_SECONDS = 5;
 let models; // as the server last listed them
 let current; // the open model: how it was `listed`, its `opening`, and the views that have been built
 let wasLost = false; // whether the latest check failed
+let [checksBegun, latestEnded] = [0, 0]; // checks overlap, and one that ends after a later one is ignored
 
 const isSame = (a, b) => a.name === b.name && a.version === b.version && a.sha256 === b.sha256;
 
 // Asks what the server has now, and shows that. It never throws.
 async function check() {
-  const sentToken = token();
+  const [number, sentToken] = [++checksBegun, token()];
   try {
-    const latest = await listModels();
+    const latest = await listModels().finally(() => (latestEnded = Math.max(latestEnded, number)));
+    if (number < latestEnded) return;
     if (models) announce(changes(models, latest, current?.listed.name));
     models = latest;
     await navigate();
@@ -28,7 +30,7 @@ async function check() {
     if (wasLost) for (const retry of $("#view").querySelectorAll(".retry")) retry.onclick();
     wasLost = false;
   } catch (error) {
-    if (sentToken === token()) report(error);
+    if (number === latestEnded && sentToken === token()) report(error);
   }
 }
 

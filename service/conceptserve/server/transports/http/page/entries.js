@@ -1,8 +1,8 @@
 // Where an input is entered: a place for a photo, a box for a text, or a form of a table's columns.
 //
 // An entry calls `choose` with an Input, as the server takes it, and whether the user is done. It
-// calls `draft` with one that is not to be sent yet. Its `show(input)` fills it in, or empties it,
-// and returns what to send.
+// calls `draft` with one that is not to be sent yet, and whether it will be after a pause. Its
+// `show(input)` fills it in, or empties it, and returns what to send.
 
 import { fill, h, options } from "./dom.js";
 import { bytesOf, enlargeable } from "./pictures.js";
@@ -80,7 +80,7 @@ export function textEntry({ text: { maxCharacters } }, { choose, draft }) {
     fileTarget(".txt,text/plain", read, null, "Choose a .txt file", ", or drop one"),
     problem,
   );
-  box.oninput = () => draft(set(box.value));
+  box.oninput = () => draft(set(box.value), false);
   box.onkeydown = (event) => {
     if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
     event.preventDefault();
@@ -106,7 +106,7 @@ export function rowEntry({ columns }, { choose, draft }) {
   // Submit while typing. Submitting on blur would redraw the answer in the middle of a click.
   let pause;
   element.oninput = () => {
-    draft(entered());
+    draft(entered(), element.checkValidity());
     clearTimeout(pause);
     pause = setTimeout(() => element.checkValidity() && choose(entered(), false), 250);
   };

@@ -24,7 +24,7 @@ export function inputPanel(model, answer) {
     keep(input, true);
     answer.explain(input, isDone);
   };
-  const entry = makeEntry(model, { choose, draft: (input) => keep(input, false) });
+  const entry = makeEntry(model, { choose, draft: keep });
   const clear = () => {
     forget(key);
     fill(tooLarge);
